@@ -1,0 +1,27 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import json
+import os
+import sys
+
+from wattshed.model.text import printable
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+
+
+def note(message: str) -> None:
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+def terminal_width() -> int | None:
+    """The columns of standard output, or None for a pipe or file, where nothing is cut to fit."""
+    try:
+        return os.get_terminal_size().columns or None
+    except OSError:
+        return None

@@ -1,0 +1,61 @@
+"""What every command's parser has in common."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+
+from wattshed.model.errors import BadInputError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn, TypeVar
+
+    T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses abbreviations, keeps the layout of its examples, and raises its errors."""
+
+    def __init__(self, **options: Any) -> None:
+        options.update(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        super().__init__(**options)
+
+    def error(self, message: str) -> NoReturn:
+        message = message.removeprefix("argument ").rstrip(".")
+        stop = "" if message.endswith("?") else "."
+        raise BadInputError(f"{message}{stop} See: {self.prog} --help")
+
+
+def describe(
+    parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], int], *examples: str
+) -> None:
+    """Give a command the function that runs it, and the examples that end its help."""
+    parser.set_defaults(run=run)
+    parser.epilog = "examples:\n" + "\n".join(f"  {example}" for example in examples)
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def add_command_argument(parser: argparse.ArgumentParser, help_text: str) -> None:
+    """Take the rest of the line as a command. `command_of` reads it back."""
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=help_text)
+
+
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    words: Sequence[str] = arguments.command
+    return list(words[1:] if words and words[0] == "--" else words)
+
+
+def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Make one of wattshed's parsers an argparse `type` that keeps its own error message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except BadInputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert

@@ -1,0 +1,1 @@
+"""The way in for programs: the socket client, and the reading of logs."""

@@ -1,0 +1,1 @@
+"""Settings, and the files and options that people write."""

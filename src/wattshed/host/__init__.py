@@ -1,0 +1,1 @@
+"""What Linux offers, made safe to use: durable files, Unix sockets and process trees."""

@@ -1,0 +1,43 @@
+"""Files that survive a crash, and locks that end with their holder."""
+
+import fcntl
+import os
+from contextlib import suppress
+
+
+def write_atomically(path: str, data: bytes, *, durable: bool = True, mode: int = 0o600) -> None:
+    """Replace `path` whole or not at all. A durable write also survives a loss of power."""
+    temporary = f"{path}.{os.getpid()}.tmp"
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    if durable:
+        sync_folder(os.path.dirname(path) or ".")
+
+
+def sync_folder(path: str) -> None:
+    """Make the folder's list of names durable."""
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def try_lock(path: str) -> int | None:
+    """Take an exclusive lock, held until the returned descriptor closes. None if it is taken."""
+    lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return None
+    return lock

@@ -1,0 +1,56 @@
+"""Starting wattshed's own background programs."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+# Background programs outlive the shell that started them, and must not keep its secrets or pass
+# them on. They get only what finds Python, the vendors' libraries and wattshed's own folders.
+_KEPT_NAMES = frozenset({"HOME", "LANG", "PATH", "TMPDIR", "TZ"})
+_KEPT_PREFIXES = ("LC_", "LD_", "NUMBA_", "PYTHON", "ROCM_", "WATTSHED_", "XDG_")
+_JOB_MARKS = ("WATTSHED_JOB_", "WATTSHED_ATTEMPT", "WATTSHED_GPU", "WATTSHED_PROGRESS")
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run one of wattshed's modules, without the working directory on its import path."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def program_environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (name in _KEPT_NAMES or name.startswith(_KEPT_PREFIXES))
+        and not name.startswith(_JOB_MARKS)
+    }
+
+
+def start_detached(command: Sequence[str], descriptors: Mapping[int, int] | None = None) -> None:
+    """Start a program in a session of its own, as nobody's child.
+
+    `descriptors` maps its 0, 1 and 2 to ours. The rest of the three are /dev/null, and it inherits
+    no others, so it never holds open a pipe that a shell is waiting on.
+    """
+    import subprocess
+
+    given = descriptors or {}
+    stdin, stdout, stderr = (given.get(number, subprocess.DEVNULL) for number in range(3))
+    # The shell exits at once and leaves the program to init. It would give a background command
+    # /dev/null for input, so the real input goes round by descriptor 3.
+    subprocess.run(
+        ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "wattshed", *command],
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        cwd="/",
+        env=program_environment(),
+        start_new_session=True,
+        check=True,
+    )
+
+
+def set_process_name(name: str) -> None:
+    """Name this process in `ps` and `top`, in at most 15 characters."""
+    with suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)

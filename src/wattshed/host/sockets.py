@@ -1,0 +1,47 @@
+"""Unix sockets at paths of any length, and who is at the other end."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_BACKLOG = 1024
+
+
+def listen(path: str, mode: int = 0o600) -> socket.socket:
+    """Listen at `path`, replacing a dead socket. The caller holds the lock that makes that safe."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    with _new_socket(path) as (server, address):
+        server.bind(address)
+        os.chmod(path, mode)
+        server.listen(_BACKLOG)
+    return server
+
+
+def connect(path: str, timeout_s: float | None = None) -> socket.socket:
+    with _new_socket(path) as (connection, address):
+        connection.settimeout(timeout_s)
+        connection.connect(address)
+    return connection
+
+
+def peer(connection: socket.socket) -> tuple[int, int, int]:
+    """The pid, uid and gid of the other end, as the kernel vouches for them."""
+    layout = struct.Struct("iII")
+    return layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
+
+
+@contextmanager
+def _new_socket(path: str) -> Iterator[tuple[socket.socket, str]]:
+    # An address holds only 108 bytes, so the folder is named through a descriptor.
+    folder = os.open(os.path.dirname(path) or ".", os.O_PATH | os.O_DIRECTORY)
+    new = socket.socket(socket.AF_UNIX)
+    try:
+        yield new, f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    except BaseException:
+        new.close()
+        raise
+    finally:
+        os.close(folder)

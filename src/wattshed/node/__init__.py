@@ -1,0 +1,1 @@
+"""One machine: its agent, and the supervisors that own its jobs."""

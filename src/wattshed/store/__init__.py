@@ -1,0 +1,1 @@
+"""The queue on disk, in SQLite. Only the daemon writes it."""
