@@ -1,0 +1,82 @@
+"""The meter's client. It loads no vendor library, so a card that hangs cannot take it along."""
+
+import os
+import socket
+import time
+from contextlib import ExitStack, suppress
+
+import msgspec
+
+from wattshed.host import sockets
+from wattshed.host.files import try_lock
+from wattshed.host.messages import receive_message
+from wattshed.host.programs import python_command, start_detached
+from wattshed.model.readings import Reading
+
+SOCKET_NAME = "meter.sock"
+# A request is one of these bytes, and its answer is a `Reading`.
+LATEST, FRESH = b"l", b"f"
+
+_FIRST_PAUSE_S = 0.005
+_MAX_LOG_BYTES = 1 << 20
+
+
+class MeterLink:
+    """A connection to the meter of `folder`, which lives for as long as any link is open.
+
+    It connects at the first `read`, and starts the meter whenever it finds none. One thread at a
+    time may use it.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = os.path.abspath(folder)
+        self._connection: socket.socket | None = None
+
+    def read(self, fresh: bool = False, timeout_s: float = 10.0) -> Reading | None:
+        """The latest reading, at most a second old, or with `fresh` one taken now.
+
+        None if the meter does not answer in time.
+        """
+        deadline_s = time.monotonic() + timeout_s
+        pause_s = _FIRST_PAUSE_S
+        while (left_s := deadline_s - time.monotonic()) > 0:
+            try:
+                self._connection = connection = self._connection or self._connect(left_s)
+                connection.sendall(FRESH if fresh else LATEST, socket.MSG_NOSIGNAL)
+                return msgspec.msgpack.decode(receive_message(connection, left_s), type=Reading)
+            except (OSError, EOFError, msgspec.DecodeError):
+                self.close()
+            time.sleep(max(min(pause_s, deadline_s - time.monotonic()), 0))
+            pause_s *= 2
+        return None
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _connect(self, timeout_s: float) -> socket.socket:
+        path = os.path.join(self._folder, SOCKET_NAME)
+        with suppress(FileNotFoundError, ConnectionRefusedError):
+            return sockets.connect(path, timeout_s)
+        self._start_meter(path)
+        return sockets.connect(path, timeout_s)
+
+    def _start_meter(self, path: str) -> None:
+        """Hand a new meter its lock and its socket, so that requests can queue while it starts."""
+        from subprocess import CalledProcessError
+
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        lock = try_lock(os.path.join(self._folder, "meter.lock"))
+        if lock is None:
+            return
+        with ExitStack() as stack:
+            stack.callback(os.close, lock)
+            descriptors = {0: lock, 1: stack.enter_context(sockets.listen(path)).fileno()}
+            with suppress(OSError):
+                log = stack.enter_context(open(os.path.join(self._folder, "meter.log"), "ab"))
+                if log.tell() > _MAX_LOG_BYTES:
+                    log.truncate(0)
+                descriptors[2] = log.fileno()
+            with suppress(CalledProcessError):
+                start_detached(python_command("wattshed.metering.meter", self._folder), descriptors)

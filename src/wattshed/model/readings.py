@@ -1,0 +1,72 @@
+"""What a machine's sensors say at one moment. Unknown is None.
+
+Joules and measured seconds count up from when the meter's state began, and never fall. The energy
+of a window is the difference between two readings.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Vendor = Literal["nvidia", "amd"]
+
+
+class GpuProcess(Struct, frozen=True, omit_defaults=True):
+    pid: int
+    name: str | None = None  # None for a process that this PID namespace cannot see
+    memory_bytes: int | None = None
+    graphics: bool = False  # it draws and does not compute, like a display server
+
+
+class GpuReading(Struct, frozen=True, omit_defaults=True):
+    """One GPU that a job can be given: a whole card, a MIG slice, or one die of two."""
+
+    id: str
+    vendor: Vendor
+    index: int  # as nvidia-smi or amd-smi shows it; slices have their board's
+    name: str
+    board_id: str  # power, limits and clocks belong to the board
+    ordinal: int | None = None  # to CUDA in PCI bus order, or to HIP; None if in doubt
+    memory_bytes: int | None = None
+    memory_used_bytes: int | None = None
+    power_w: float | None = None  # its part of the board's
+    limit_w: float | None = None
+    min_limit_w: float | None = None
+    max_limit_w: float | None = None
+    default_limit_w: float | None = None
+    utilization: float | None = None  # the share of time in which any kernel ran
+    clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    capped: bool | None = None  # the power limit is holding the clock down
+    hot: bool | None = None  # heat, or the board's own protection, is holding the clock down
+    processes: tuple[GpuProcess, ...] | None = None
+    fault: str | None = None
+    energy_j: float | None = None
+    integrated_j: float = 0.0  # the part of `energy_j` that came from power readings
+    measured_s: float = 0.0  # the time that `energy_j` covers
+    apportioned: bool = False  # `power_w` and `energy_j` are its part of a shared board's
+
+
+class HostReading(Struct, frozen=True, omit_defaults=True):
+    """The CPUs and memory, from RAPL."""
+
+    busy_s: float | None = None  # CPU time spent by everything on the host since it booted
+    package_j: float | None = None
+    dram_j: float | None = None
+    platform_j: float | None = None  # RAPL's `psys`, which overlaps the other two
+    measured_s: float = 0.0  # the time that `package_j` covers
+    power_w: float | None = None  # packages and DRAM
+
+    @property
+    def energy_j(self) -> float | None:
+        return None if self.package_j is None else self.package_j + (self.dram_j or 0.0)
+
+
+class Reading(Struct, frozen=True, omit_defaults=True):
+    at_s: float  # Unix time
+    gpus: tuple[GpuReading, ...] = ()
+    host: HostReading = HostReading()
+    driver_fault: str | None = None
+    expects_gpus: bool = False  # it has shown a GPU before, or has a driver that is broken
+    hints: tuple[str, ...] = ()  # sentences for `doctor`
+    uptime_s: float = 0.0  # a clock that is never set, for the length of a window
