@@ -21,3 +21,25 @@ def quoted(value: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def pack(raw: bytes) -> str:
+    """An argument, path or variable as text that JSON can carry, whatever its bytes.
+
+    Such a string never holds a NUL, so NUL and two hex digits stand for a byte that is not UTF-8.
+    """
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        text = raw.decode(errors="surrogateescape")
+        return "".join(f"\0{ord(c) - 0xDC00:02x}" if "\udc80" <= c <= "\udcff" else c for c in text)
+
+
+def unpack(packed: str) -> bytes:
+    first, *rest = packed.split("\0")
+    return first.encode() + b"".join(bytes.fromhex(part[:2]) + part[2:].encode() for part in rest)
+
+
+def legible(packed: str) -> str:
+    """A packed string for people to read."""
+    return packed.replace("\0", "\\x")

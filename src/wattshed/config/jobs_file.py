@@ -1,0 +1,70 @@
+"""Jobs files: a `[[job]]` table for each job, and `[defaults]` for all of them."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from wattshed.config.drafts import Drafter
+from wattshed.config.grid import MAX_JOBS
+from wattshed.config.options import Fields, read_options
+from wattshed.config.text_files import read_toml
+from wattshed.model.errors import BadInputError, located, suggestion
+from wattshed.model.text import quoted
+
+_MAX_BYTES = 16 << 20
+_NOT_OPTIONS = ("command", "directory", "env", "grid")
+
+
+def read_jobs_file(path: str, drafter: Drafter) -> list[tuple[str, list[Fields]]]:
+    """Each table's place, as an error would name it, and its drafts."""
+    document = _normalised(read_toml(path, _MAX_BYTES))
+    with located(path):
+        tables = _job_tables(document)
+    with located(f"{path}, [defaults]"):
+        defaults = _normalised(document.get("defaults", {}))
+        read_options({k: v for k, v in defaults.items() if k not in (*_NOT_OPTIONS, "profile")})
+    entries, count = [], 0
+    for number, table in enumerate(tables, start=1):
+        name = table.get("name") if isinstance(table, dict) else None
+        place = f"{path}, job {quoted(name) if name else number}"
+        with located(place):
+            options = _merged(defaults, _normalised(table), os.path.dirname(path))
+            drafts = drafter.draft(options.pop("command", None), options)
+        entries.append((place, drafts))
+        if (count := count + len(drafts)) > MAX_JOBS:
+            raise BadInputError(f"{path} has more than the limit of {MAX_JOBS:,} jobs.")
+    return entries
+
+
+def _job_tables(document: dict[str, Any]) -> list[Any]:
+    for key in document:
+        if key not in ("job", "defaults", "version"):
+            hint = suggestion(key, ("job", "defaults"))
+            raise BadInputError(f"{quoted(key)} is not [[job]] or [defaults].{hint}")
+    if document.get("version", 1) != 1:
+        raise BadInputError(f"version {quoted(document['version'])} needs a newer wattshed.")
+    tables = document.get("job")
+    if isinstance(tables, dict):
+        return [tables]
+    if not isinstance(tables, list) or not tables:
+        raise BadInputError("there are no jobs. Start each with a [[job]] line.")
+    return tables
+
+
+def _normalised(table: object) -> dict[str, Any]:
+    """People write `gpu-mem` as on the command line, and `Name` as in a heading."""
+    if not isinstance(table, Mapping):
+        raise BadInputError("should be a table of options.")
+    plain = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(plain) < len(table):
+        raise BadInputError("one key is given twice, in two spellings.")
+    return plain
+
+
+def _merged(defaults: dict[str, Any], table: dict[str, Any], folder: str) -> dict[str, Any]:
+    options = defaults | table
+    if isinstance(defaults.get("env"), dict) and isinstance(table.get("env"), dict):
+        options["env"] = defaults["env"] | table["env"]
+    if isinstance(options.get("directory"), str):
+        options["directory"] = os.path.join(folder, os.path.expanduser(options["directory"]))
+    return options

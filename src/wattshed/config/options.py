@@ -1,0 +1,202 @@
+"""A job's options. The command line, jobs files and `Client` all read this one table."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Mapping
+
+from wattshed.model.errors import BadInputError, located, suggestion
+from wattshed.model.text import pack, quoted
+from wattshed.model.units import parse_duration, parse_percent, parse_size
+
+Fields = dict[str, object]
+GOALS = ("balanced", "time", "energy")
+_MAX_COUNT = 1_000_000
+_MAX_NAME = 200
+
+
+class Option:
+    """`read` turns what the user gave into the value of the `JobSpec` field named `field`."""
+
+    def __init__(
+        self, field: str, read: Callable[[object], object], metavar: str | None, text: str
+    ) -> None:
+        self.field = field
+        self.read = read
+        self.metavar = metavar
+        self.text = text
+
+
+def packed(value: object) -> str:
+    """An argument, path or variable, ready for a `JobSpec`."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise BadInputError(f"{quoted(value)} should be text.")
+    try:
+        raw = os.fsencode(value)
+    except UnicodeEncodeError:
+        raise BadInputError(f"{quoted(value)} cannot be encoded.") from None
+    if b"\0" in raw:
+        raise BadInputError(f"{quoted(value)} holds a NUL character.")
+    return pack(raw)
+
+
+def read_name(value: object) -> str:
+    name = str(value) if type(value) is int else value
+    if not isinstance(name, str) or not name.strip():
+        raise BadInputError(f"{quoted(value)} is not a name.")
+    if len(name) > _MAX_NAME:
+        raise BadInputError(f"{quoted(name)} is longer than the limit of {_MAX_NAME} characters.")
+    return name.encode(errors="replace").decode()
+
+
+def _group(value: object) -> str:
+    name = read_name(value)
+    if re.fullmatch(r"[\d-]+|@|-.*|.*,.*", name, re.DOTALL):
+        raise BadInputError(f'{quoted(name)} would be read as job ids. Try "sweep-1".')
+    return name
+
+
+def _integer(least: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        if not re.fullmatch(r"[+-]?[0-9]{1,18}", text := str(value).strip()):
+            raise BadInputError(f"{quoted(value)} is not a whole number.")
+        if not least <= int(text) <= _MAX_COUNT:
+            raise BadInputError(f"{text} is not between {least:,} and {_MAX_COUNT:,}.")
+        return int(text)
+
+    return read
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise BadInputError(f"{quoted(value)} should be true or false, without quotes.")
+    return value
+
+
+def _words(value: object) -> list[str]:
+    items = value if isinstance(value, list | tuple | range) else [value]
+    words = [word.strip() for item in items for word in _word_list(item)]
+    if not all(words):
+        raise BadInputError(f"{quoted(value)} has an empty entry.")
+    return words
+
+
+def _word_list(item: object) -> list[str]:
+    if type(item) is not int and not isinstance(item, str):
+        raise BadInputError(f"{quoted(item)} should be a name or a number.")
+    return str(item).encode(errors="replace").decode().split(",")
+
+
+def _duration(value: object) -> float:
+    total_seconds = getattr(value, "total_seconds", None)
+    return parse_duration(f"{total_seconds():f}s" if total_seconds else str(value))
+
+
+def _positive_duration(value: object) -> float:
+    if (seconds := _duration(value)) <= 0:
+        raise BadInputError(f"{quoted(value)} should be longer than zero.")
+    return seconds
+
+
+def _deadline(value: object) -> float:
+    from wattshed.model.deadlines import parse_deadline
+
+    text = f"{_duration(value):f}s" if hasattr(value, "total_seconds") else str(value)
+    # TOML's own time of day prints as "18:00:00", which alone would read as 18 hours.
+    if hasattr(value, "hour") and not hasattr(value, "year"):
+        text = text[:5]
+    return parse_deadline(re.sub(r"(?<=:\d\d)\.\d+", "", text), time.time())
+
+
+def _goal(value: object) -> str:
+    if (goal := str(value).lower()) not in GOALS:
+        raise BadInputError(f"{quoted(value)} is not one of {', '.join(GOALS)}.")
+    return goal
+
+
+def _size(value: object) -> int:
+    return parse_size(str(value))
+
+
+def _percent(value: object) -> float:
+    return parse_percent(str(value))
+
+
+def _profile(value: object) -> object:
+    import msgspec
+
+    from wattshed.config.profile_file import read_profile
+
+    return msgspec.to_builtins(read_profile(str(value)).profile)
+
+
+# fmt: off
+SECTIONS: dict[str, dict[str, Option]] = {
+    "what": {
+        "name": Option("name", read_name, "NAME", "a name to show (default: the script's)"),
+        "group": Option("group", _group, "GROUP", "a name for several jobs together"),
+        "max_running": Option("max_running", _integer(1), "N", "run at most N of the group at once"),
+        "output": Option("output", packed, "PATH", "write the log here; {id} is the job's id"),
+    },
+    "where": {
+        "gpus": Option("gpus", _integer(0), "N", "how many GPUs (default 1; 0 for none)"),
+        "gpu_type": Option("gpu_types", _words, "TYPES", "only these types, as in A100,V100"),
+        "gpu_mem": Option("gpu_mem_bytes", _size, "SIZE", "only GPUs with this much memory"),
+        "device": Option("devices", _words, "DEVICES", "only these GPUs, by index or UUID"),
+        "same_type": Option("same_type", _flag, None, "all of the job's GPUs of one type"),
+        "cpus": Option("cpus", _integer(1), "N", "reserve N of the host's CPUs"),
+        "mem": Option("mem_bytes", _size, "SIZE", "reserve this much of the host's memory"),
+        "node": Option("node", read_name, "NAME", "only on this machine"),
+    },
+    "when": {
+        "deadline": Option("deadline_s", _deadline, "WHEN", 'as in 6h, 18:00 or "fri 9am"'),
+        "expect": Option("expect_s", _positive_duration, "DURATION", "your guess of the run time"),
+        "priority": Option("priority", _integer(-_MAX_COUNT), "N", "higher goes first (default 0)"),
+        "after": Option("after", _words, "JOBS", "start once these have succeeded"),
+        "after_any": Option("after_any", _words, "JOBS", "start once these have ended, however"),
+    },
+    "ending": {
+        "time_limit": Option("time_limit_s", _positive_duration, "DURATION", "stop after this long"),
+        "grace": Option("grace_s", _duration, "DURATION", "from TERM to KILL (30s; restartable 5m)"),
+        "retries": Option("retries", _integer(0), "N", "run again after a failure, up to N times"),
+        "restartable": Option("restartable", _flag, None, "may be stopped and started again"),
+        "on_end": Option("on_end", packed, "COMMAND", "a shell command to run when the job ends"),
+    },
+    "energy": {
+        "goal": Option("goal", _goal, "GOAL", "balanced, time or energy"),
+        "max_slowdown": Option("max_slowdown", _percent, "PERCENT", "what power limits may cost"),
+        "profile": Option("profile", _profile, "FILE", "a first estimate of speed and power"),
+    },
+}
+# fmt: on
+OPTIONS = {name: option for section in SECTIONS.values() for name, option in section.items()}
+_SLURM_NAMES = {"job_name": "name", "time": "time_limit", "cpus_per_task": "cpus"}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_options(given: Mapping[str, object], spell: Callable[[str], str] = str) -> Fields:
+    """Check options by name, and return `JobSpec` fields. `spell` names an option in an error."""
+    fields: Fields = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        option = OPTIONS.get(_SLURM_NAMES.get(name, name))
+        if option is None and name != "gres":
+            raise BadInputError(f"{quoted(name)} is not an option.{suggestion(name, OPTIONS)}")
+        with located(spell(name)):
+            read = {option.field: option.read(value)} if option else _read_gres(value)
+            if any(fields.get(field, each) != each for field, each in read.items()):
+                raise BadInputError("contradicts another option that sets the same thing.")
+        fields.update(read)
+    return fields
+
+
+def _read_gres(value: object) -> Fields:
+    match = re.fullmatch(r"gpu(?::([^:,]*[^:,\d][^:,]*|\d+(?=:)))?(?::(\d+))?", str(value))
+    if not match:
+        raise BadInputError(f'{quoted(value)} is not a request for GPUs. Try "gpu:a100:2".')
+    fields: Fields = {"gpus": _integer(0)(match[2] or 1)}
+    return fields | {"gpu_types": _words(match[1])} if match[1] else fields

@@ -1,0 +1,88 @@
+"""A queue's `config.toml`."""
+
+import os
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from wattshed.config.text_files import read_toml
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.job import Goal
+from wattshed.model.profile import NonNegative, Positive
+from wattshed.model.units import parse_duration, parse_percent, parse_size
+
+_MAX_BYTES = 1 << 20
+_MIN_LOG_BYTES = 64 * 1024
+Slots = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class Power(Struct, frozen=True, forbid_unknown_fields=True):
+    control: bool = False
+    max_slowdown: str = "10%"
+
+
+class Cost(Struct, frozen=True, forbid_unknown_fields=True):
+    per_kwh: NonNegative | None = None
+    currency: Annotated[str, Meta(max_length=16)] = ""
+    co2_kg_per_kwh: NonNegative | None = None
+
+
+class NodeSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    budget_w: Positive | None = None
+    exclude_devices: tuple[int | str, ...] = ()
+    ignore_processes: tuple[str, ...] = ()
+    memory: str | None = None
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    version: Literal[1] = 1
+    goal: Goal = "balanced"
+    cpu_slots: Slots | None = None
+    visible_devices: Literal["index", "uuid"] = "index"
+    log_limit: str = "100M"
+    keep_jobs: str = "30d"
+    power: Power = Power()
+    cost: Cost = Cost()
+    node: dict[str, NodeSettings] = {}
+
+    @property
+    def max_slowdown(self) -> float:
+        with located("power.max_slowdown"):
+            return parse_percent(self.power.max_slowdown)
+
+    @property
+    def log_limit_bytes(self) -> int:
+        with located("log_limit"):
+            if (size := parse_size(self.log_limit)) < _MIN_LOG_BYTES:
+                raise BadInputError('the least is "64K".')
+        return size
+
+    @property
+    def keep_jobs_s(self) -> float:
+        with located("keep_jobs"):
+            return parse_duration(self.keep_jobs)
+
+    def of_node(self, name: str) -> NodeSettings:
+        """A node's table, which may be named by the host's short name or its full one."""
+        tables = (table for key, table in self.node.items() if key.split(".")[0] == name)
+        return self.node.get(name) or next(tables, NodeSettings())
+
+    def memory_bytes(self, node: str) -> int | None:
+        text = self.of_node(node).memory
+        with located(f"node.{node}.memory"):
+            return None if text is None else parse_size(text)
+
+
+def read_settings(path: str) -> Settings:
+    """The settings at `path`, all checked. A missing file means the defaults."""
+    document: dict[str, Any] = read_toml(path, _MAX_BYTES) if os.path.exists(path) else {}
+    with located(path):
+        try:
+            settings = msgspec.convert(document, Settings)
+        except msgspec.ValidationError as error:
+            raise BadInputError(f"{str(error).replace('`$.', '`')}.") from None
+        _ = settings.max_slowdown, settings.log_limit_bytes, settings.keep_jobs_s
+        for node in settings.node:
+            settings.memory_bytes(node)
+    return settings

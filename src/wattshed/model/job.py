@@ -1,0 +1,204 @@
+"""A job: what was asked for, and what has happened to it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from wattshed.model.energy import Energy
+from wattshed.model.profile import NonNegative, Positive, Profile
+
+State = Literal[
+    "queued", "held", "running", "paused", "unreachable", "done", "failed", "cancelled", "lost"
+]
+Goal = Literal["balanced", "time", "energy"]
+StopReason = Literal["cancel", "time_limit", "preempt", "trial", "shutdown"]
+Cause = Literal["gpu_memory", "port_in_use", "not_started", "lost"]
+
+ENDED_STATES: frozenset[State] = frozenset({"done", "failed", "cancelled", "lost"})
+GRACE_S = 30.0
+RESTARTABLE_GRACE_S = 300.0
+
+Count = Annotated[int, Meta(ge=0, le=1_000_000)]
+PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
+Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+Instant = Annotated[float, Meta(ge=0, le=2e11)]
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+
+
+class GitState(Struct, frozen=True):
+    """`changes` is a digest of the tracked files that differ from the commit, if any do."""
+
+    commit: str | None
+    branch: str | None
+    changes: str | None
+
+
+class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What the user asked for. Arguments, paths and variables are packed (`model.text.pack`)."""
+
+    command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    directory: str
+    name: Name
+    group: Name | None = None
+    max_running: PositiveCount | None = None
+    output: str | None = None
+    variables: dict[str, str] = {}
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    git: GitState | None = None
+    interactive: bool = False
+
+    gpus: Count | None = None
+    gpu_types: tuple[str, ...] = ()
+    gpu_mem_bytes: Bytes | None = None
+    devices: tuple[str, ...] = ()
+    same_type: bool = False
+    cpus: PositiveCount | None = None
+    mem_bytes: Bytes | None = None
+    node: str | None = None
+
+    deadline_s: Instant | None = None
+    expect_s: Positive | None = None
+    priority: Annotated[int, Meta(ge=-1_000_000, le=1_000_000)] = 0
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+
+    time_limit_s: Positive | None = None
+    grace_s: NonNegative | None = None
+    retries: Count = 0
+    restartable: bool = False
+    on_end: str | None = None
+
+    goal: Goal | None = None
+    max_slowdown: NonNegative | None = None
+    profile: Profile | None = None
+
+    @property
+    def effective_grace_s(self) -> float:
+        if self.grace_s is not None:
+            return self.grace_s
+        return RESTARTABLE_GRACE_S if self.restartable else GRACE_S
+
+
+class Needs(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A job's request, resolved against the cluster. With no GPUs, it takes `cpus` CPU slots."""
+
+    gpus: int
+    cpus: int = 0
+    mem_bytes: int = 0
+    gpu_types: tuple[str, ...] = ()
+    gpu_mem_bytes: int = 0
+    devices: tuple[str, ...] = ()
+    same_type: bool = False
+    node: str | None = None
+
+    @property
+    def device_count(self) -> int:
+        return self.gpus or self.cpus
+
+
+class Share(Struct, frozen=True):
+    """The devices that an attempt holds on one node."""
+
+    node: str
+    devices: tuple[str, ...]
+
+
+class AttemptKey(Struct, frozen=True, array_like=True):
+    """Names one run of one command. A job's --on-end commands are numbered apart, as hooks."""
+
+    job: int
+    number: int
+    hook: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.job}.{self.number}{'.hook' if self.hook else ''}"
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How an attempt ended. Death by signal N has the exit code 128 + N, as in a shell."""
+
+    ended_at_s: float
+    exit_code: int | None = None
+    signal: str | None = None
+    stopped: StopReason | None = None
+    cause: Cause | None = None
+    detail: str | None = None
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """What an attempt has used so far."""
+
+    energy: Energy = Energy()
+    cpu_s: float | None = None
+    peak_gpu_memory_bytes: int | None = None
+
+
+class Attempt(Struct, omit_defaults=True):
+    number: int
+    placement: tuple[Share, ...]
+    device_types: tuple[str, ...]
+    started_at_s: float
+    why: str | None = None
+    limit_w: float | None = None
+    git: GitState | None = None
+    stopping: StopReason | None = None
+    usage: Usage = Usage()
+    outcome: Outcome | None = None
+
+    @property
+    def node(self) -> str:
+        return self.placement[0].node
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(device for share in self.placement for device in share.devices)
+
+
+class Hook(Struct, frozen=True):
+    """A run of the job's --on-end command that is still owed, with the ending that it reports."""
+
+    number: int
+    state: State
+    exit_code: int | None
+
+
+class Job(Struct, omit_defaults=True):
+    id: int
+    spec: JobSpec
+    needs: Needs
+    user: str
+    submitted_at_s: float
+    # The digest under which the store keeps the submitter's environment.
+    environment: str = ""
+    state: State = "queued"
+    reason: str | None = None
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    attempts: list[Attempt] = field(default_factory=list)
+    retries_used: int = 0
+    ended_at_s: float | None = None
+    hooks: list[Hook] = field(default_factory=list)
+    hooks_issued: int = 0
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED_STATES
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].outcome is None else None
+
+    @property
+    def key(self) -> AttemptKey:
+        """The key of the latest attempt."""
+        return AttemptKey(self.id, len(self.attempts))
+
+    @property
+    def exit_code(self) -> int | None:
+        outcome = self.attempts[-1].outcome if self.attempts and self.ended else None
+        return outcome.exit_code if outcome else None
+
+    @property
+    def energy(self) -> Energy:
+        """The total over all attempts."""
+        return sum((attempt.usage.energy for attempt in self.attempts), Energy())
