@@ -5,19 +5,20 @@ again, perhaps longer, so store it by (gpu_id, start_s) and let the later one re
 """
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
 from wattshed.host.files import write_atomically
+from wattshed.model.readings import Reading
 
 _VERSION = 1
 _SUFFIX = ".json"
-# With so many files waiting, the spans grow to so many seconds. At the last step no more are
-# written until some are collected, and the next span covers the wait: detail goes, joules do not.
-_SPAN_S_BY_BACKLOG = ((2000, float("inf")), (360, 600.0), (0, 10.0))
+# While nobody collects, spans grow longer and then stop. The next one covers the wait, as it does
+# after a full disk: detail is lost, and no joules.
+_SPAN_S, _LONG_SPAN_S = 10.0, 600.0
+_LONG_BACKLOG, _MAX_BACKLOG = 360, 2000
 
 
 class Span(Struct, frozen=True):
@@ -59,16 +60,37 @@ def drop(batch: Batch) -> None:
             os.unlink(path)
 
 
-def put(folder: str, start_s: float, spans: Iterable[Span]) -> None:
-    os.makedirs(os.path.join(folder, "spool"), mode=0o700, exist_ok=True)
-    path = os.path.join(folder, "spool", f"{start_s:017.6f}{_SUFFIX}")
-    write_atomically(path, msgspec.json.encode(_File(_VERSION, list(spans))), durable=False)
+class Spooler(Struct):
+    """The meter's side: where the open span began. It is saved with the meter's totals."""
+
+    start_s: float = 0.0
+    due_s: float = 0.0
+    marks: dict[str, tuple[float, float]] = {}  # each GPU's joules and measured seconds then
+
+    def offer(self, folder: str, reading: Reading) -> None:
+        if self.marks and self.start_s <= reading.at_s < self.due_s:
+            return
+        marks = {g.id: (g.energy_j, g.measured_s) for g in reading.gpus if g.energy_j is not None}
+        spans = [
+            Span(gpu_id, self.start_s, marks[gpu_id][1] - seconds, marks[gpu_id][0] - energy_j)
+            for gpu_id, (energy_j, seconds) in self.marks.items()
+            if gpu_id in marks and marks[gpu_id][1] > seconds
+        ]
+        backlog = len(_waiting(folder)) if spans else 0
+        self.due_s = reading.at_s + (_SPAN_S if backlog < _LONG_BACKLOG else _LONG_SPAN_S)
+        if not spans or (backlog < _MAX_BACKLOG and _put(folder, spans)):
+            self.start_s, self.marks = reading.at_s, marks
 
 
-def span_length_s(folder: str) -> float:
-    """How long the next span should be, given how many are waiting."""
-    backlog = len(_waiting(folder))
-    return next(span_s for files, span_s in _SPAN_S_BY_BACKLOG if backlog >= files)
+def _put(folder: str, spans: list[Span]) -> bool:
+    path = os.path.join(folder, "spool", f"{spans[0].start_s:017.6f}{_SUFFIX}")
+    try:
+        with suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path), 0o700)
+        write_atomically(path, msgspec.json.encode(_File(_VERSION, spans)), durable=False)
+    except OSError:
+        return False
+    return True
 
 
 def _waiting(folder: str) -> list[str]:

@@ -1,0 +1,147 @@
+"""AMD cards, through the amdsmi that comes with ROCm."""
+
+import io
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+from msgspec.structs import replace
+
+from wattshed.hardware.gpu import Board, CardError, DriverError, NoDriverError, checked_processes
+from wattshed.hardware.sysfs import sysfs_paths
+from wattshed.model.readings import GpuProcess, GpuReading
+
+_MICRO = 1e-6
+
+
+class Amd:
+    def __init__(self) -> None:
+        # Where ROCm's compute driver is not loaded, a failure only means that there is no card.
+        loaded = bool(sysfs_paths("class/kfd/kfd"))
+        try:
+            with redirect_stdout(io.StringIO()):  # Without ROCm it prints, then raises KeyError.
+                import amdsmi
+        except Exception:
+            hint = "To use AMD cards, install ROCm's amdsmi: pip install /opt/rocm/share/amd_smi"
+            raise NoDriverError(hint if loaded else "") from None
+        self._smi = amdsmi
+        self._boards: list[list[tuple[int, Any]]] = []  # each die's index and handle
+        try:
+            amdsmi.amdsmi_init()
+        except Exception as error:
+            if loaded:
+                raise _driver_error(error) from None
+            raise NoDriverError() from None
+
+    def count(self) -> int:
+        if not self._boards:  # amdsmi lists its cards once, when it starts.
+            try:
+                self._group_dies(self._smi.amdsmi_get_processor_handles())
+            except Exception as error:
+                raise _driver_error(error) from None
+        return len(self._boards)
+
+    def identify(self, number: int) -> str:
+        return self._id_of(self._boards[number][0][1])
+
+    def read_sensor(self, number: int) -> tuple[float | None, float | None]:
+        handle = self._boards[number][0][1]
+        energy = self._optional("amdsmi_get_energy_count", handle)
+        ticks = _number(energy, "energy_accumulator", "power")  # its name before ROCm 6.2
+        tick_uj = _number(energy, "counter_resolution")
+        # An MI300X has no average power, and an MI210 no current power.
+        power = self._optional("amdsmi_get_power_info", handle)
+        return (
+            ticks * tick_uj * _MICRO if ticks is not None and tick_uj else None,
+            _number(power, "current_socket_power", "average_socket_power"),
+        )
+
+    def describe(self, number: int, board: Board) -> Board:
+        dies = self._boards[number]
+        caps = self._optional("amdsmi_get_power_cap_info", dies[0][1])
+        gpus = tuple(
+            replace(self._read_die(index, handle, board.id, caps), apportioned=len(dies) > 1)
+            for index, handle in dies
+        )
+        return replace(board, gpus=gpus, sizes=(1,) * len(gpus))
+
+    def _group_dies(self, handles: list[Any]) -> None:
+        """An MI250 is listed as two GPUs. The first reports the power of both, the second 0."""
+        awaits_twin = False
+        for index, handle in enumerate(handles):
+            dual = "MI250" in self._name_of(handle)
+            if dual and awaits_twin:
+                self._boards[-1].append((index, handle))
+            else:
+                self._boards.append([(index, handle)])
+            awaits_twin = dual and not awaits_twin
+
+    def _read_die(self, index: int, handle: Any, board_id: str, caps: Any) -> GpuReading:
+        vram = self._smi.AmdSmiMemoryType.VRAM
+        hip_id = _number(self._optional("amdsmi_get_gpu_enumeration_info", handle), "hip_id")
+        activity = _number(self._optional("amdsmi_get_gpu_activity", handle), "gfx_activity")
+        return GpuReading(
+            id=self._id_of(handle),
+            vendor="amd",
+            index=index,
+            name=self._name_of(handle),
+            board_id=board_id,
+            ordinal=None if hip_id is None else int(hip_id),
+            memory_bytes=self._optional("amdsmi_get_gpu_memory_total", handle, vram),
+            memory_used_bytes=self._optional("amdsmi_get_gpu_memory_usage", handle, vram),
+            limit_w=_watts(caps, "power_cap"),
+            min_limit_w=_watts(caps, "min_power_cap"),
+            max_limit_w=_watts(caps, "max_power_cap"),
+            default_limit_w=_watts(caps, "default_power_cap"),
+            utilization=None if activity is None else activity / 100,
+            processes=self._read_processes(handle),
+        )
+
+    def _read_processes(self, handle: Any) -> tuple[GpuProcess, ...] | None:
+        listed = self._optional("amdsmi_get_gpu_process_list", handle)
+        if listed is None or not all(isinstance(process, dict) for process in listed):
+            return None  # Before ROCm 6.1 the list held handles.
+        return checked_processes(
+            (process["pid"], process.get("memory_usage", {}).get("vram_mem"), False)
+            for process in listed
+        )
+
+    def _id_of(self, handle: Any) -> str:
+        """The id that ROCR_VISIBLE_DEVICES accepts, where amdsmi is new enough to give it."""
+        enumeration = self._optional("amdsmi_get_gpu_enumeration_info", handle) or {}
+        hip_uuid = str(enumeration.get("hip_uuid", ""))
+        if hip_uuid.startswith("GPU-") and hip_uuid[4:].strip("0X"):
+            return hip_uuid
+        try:
+            return str(self._smi.amdsmi_get_gpu_device_uuid(handle))
+        except Exception as error:
+            raise CardError(_one_line(error)) from None
+
+    def _name_of(self, handle: Any) -> str:
+        name = (self._optional("amdsmi_get_gpu_asic_info", handle) or {}).get("market_name")
+        return "AMD GPU" if name in (None, "N/A") else str(name)
+
+    def _optional(self, function: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._smi, function)(*arguments)
+        except Exception:  # Calls and their structures change between releases of ROCm.
+            return None
+
+
+def _number(fields: Mapping[str, object] | None, *names: str) -> float | None:
+    """The first of these fields that holds a number. amdsmi writes "N/A" for the rest."""
+    values = ((fields or {}).get(name) for name in names)
+    return next((value for value in values if isinstance(value, int | float)), None)
+
+
+def _watts(caps: Mapping[str, object] | None, name: str) -> float | None:
+    microwatts = _number(caps, name)
+    return None if microwatts is None else microwatts / 1e6
+
+
+def _driver_error(error: Exception) -> DriverError:
+    return DriverError(f"AMD's driver does not start: {_one_line(error)}. See what amd-smi says.")
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

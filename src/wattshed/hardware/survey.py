@@ -1,0 +1,113 @@
+"""One pass over every GPU of every vendor, in this process."""
+
+from collections.abc import Callable, Mapping
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from wattshed.hardware.gpu import Board, CardError, Driver, DriverError, NoDriverError
+from wattshed.model.readings import Vendor
+
+VENDORS: tuple[Vendor, ...] = get_args(Vendor)
+
+
+class Survey(Struct):
+    """A *place* is where something can go wrong: a vendor, a `slot`, or a board's id."""
+
+    boards: list[Board] = []
+    faults: dict[str, str] = {}  # by place
+    absent: dict[str, str] = {}  # vendors with nothing here, each with a hint or ""
+
+
+def slot(vendor: str, number: int) -> str:
+    return f"{vendor} GPU {number}"
+
+
+def open_driver(vendor: Vendor) -> Driver:
+    if vendor == "amd":
+        from wattshed.hardware.amd import Amd
+
+        return Amd()
+    from wattshed.hardware.nvidia import Nvidia
+
+    return Nvidia()
+
+
+class Surveyor:
+    """Holds the vendors' libraries open, and says where it is before each call into one."""
+
+    def __init__(self, announce: Callable[[str], None] = lambda place: None) -> None:
+        self._announce = announce
+        self._drivers: dict[Vendor, Driver | NoDriverError | DriverError] = {}
+
+    def survey(self, full: bool = True, skipped: Mapping[str, str] | None = None) -> Survey:
+        """`skipped` places keep the faults given. Without `full`, only sensors are read."""
+        survey = Survey()
+        for vendor in VENDORS:
+            try:
+                self._enter(vendor, skipped, DriverError)
+                driver = self._driver(vendor)
+                count = driver.count()
+            except NoDriverError as error:
+                survey.absent[vendor] = str(error)
+            except DriverError as error:
+                survey.faults[vendor] = str(error)
+            else:
+                read = [self._read(survey, vendor, driver, n, full, skipped) for n in range(count)]
+                boards = [board for board in read if board is not None]
+                if vendor == "nvidia" and full and len(boards) == count:
+                    boards = _with_cuda_ordinals(boards)
+                survey.boards += boards
+        return survey
+
+    def _driver(self, vendor: Vendor) -> Driver:
+        if vendor not in self._drivers:
+            try:
+                self._drivers[vendor] = open_driver(vendor)
+            except (NoDriverError, DriverError) as error:
+                self._drivers[vendor] = error
+        driver = self._drivers[vendor]
+        if isinstance(driver, Exception):
+            raise driver.with_traceback(None)
+        return driver
+
+    def _read(
+        self,
+        survey: Survey,
+        vendor: Vendor,
+        driver: Driver,
+        number: int,
+        full: bool,
+        skipped: Mapping[str, str] | None,
+    ) -> Board | None:
+        place = slot(vendor, number)
+        try:
+            self._enter(place, skipped, CardError)
+            place = driver.identify(number)
+            self._enter(place, skipped, CardError)
+            board = Board(place, *driver.read_sensor(number))
+            return driver.describe(number, board) if full else board
+        except CardError as error:
+            survey.faults[place] = str(error)
+            return None
+
+    def _enter(self, place: str, skipped: Mapping[str, str] | None, error: type[Exception]) -> None:
+        if skipped and place in skipped:
+            raise error(skipped[place])
+        self._announce(place)
+
+
+def _with_cuda_ordinals(boards: list[Board]) -> list[Board]:
+    """Number whole cards as CUDA does in PCI bus order. One MIG board puts them all in doubt."""
+    cards = [gpu for board in boards for gpu in board.gpus or ()]
+    if any(card.apportioned or card.fault for card in cards):
+        return boards
+    ordered = boards
+    if all(board.bus_id for board in boards):
+        ordered = sorted(boards, key=lambda board: board.bus_id or "")
+    ordinals = {board.id: ordinal for ordinal, board in enumerate(ordered)}
+    return [
+        replace(board, gpus=(replace(card, ordinal=ordinals[board.id]),))
+        for board, card in zip(boards, cards, strict=True)
+    ]

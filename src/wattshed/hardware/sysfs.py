@@ -1,0 +1,31 @@
+"""The kernel's one-value files, under `/sys` or wherever `WATTSHED_SYSFS` says."""
+
+import os
+from glob import escape, glob
+
+
+def sysfs_paths(pattern: str) -> list[str]:
+    root = os.environ.get("WATTSHED_SYSFS") or "/sys"
+    return sorted(glob(os.path.join(escape(root), pattern)))
+
+
+def read_text(folder: str, name: str) -> str | None:
+    try:
+        with open(os.path.join(folder, name), "rb", buffering=0) as file:
+            return file.read(4096).decode(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def read_int(folder: str, name: str) -> int | None:
+    text = read_text(folder, name) or ""
+    return int(text) if text.isdecimal() else None
+
+
+def has_pci_gpu(vendor_id: str) -> bool:
+    """Whether the PCI bus holds a display or 3D controller from this vendor."""
+    return any(
+        read_text(device, "vendor") == vendor_id
+        and (read_text(device, "class") or "").startswith("0x03")
+        for device in sysfs_paths("bus/pci/devices/*")
+    )
