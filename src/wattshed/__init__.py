@@ -9,14 +9,18 @@ from importlib import import_module
 
 TYPE_CHECKING = False  # `typing` takes 5 ms to import, and `submit` runs in shell loops.
 if TYPE_CHECKING:
+    from wattshed.client.api import Client
+    from wattshed.client.progress import progress
     from wattshed.model.errors import BadInputError, WattshedError
 
 __version__ = "0.1.0"
-__all__ = ["BadInputError", "WattshedError"]
+__all__ = ["BadInputError", "Client", "WattshedError", "progress"]
 
 _MODULE_OF = {
     "BadInputError": "wattshed.model.errors",
+    "Client": "wattshed.client.api",
     "WattshedError": "wattshed.model.errors",
+    "progress": "wattshed.client.progress",
 }
 
 

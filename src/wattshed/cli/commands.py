@@ -5,4 +5,24 @@ and sets `run`, a function from the parsed arguments to the exit status.
 """
 
 # name: ("module:function" in this package, one line of help)
-COMMANDS: dict[str, tuple[str, str]] = {}
+COMMANDS: dict[str, tuple[str, str]] = {
+    "submit": ("submit:configure_submit", "queue a command, and print its job's id"),
+    "run": ("submit:configure_run", "queue a file of jobs, and show them to their end"),
+    "shell": ("submit:configure_shell", "hold GPUs for a shell or a notebook"),
+    "ls": ("watch:configure_ls", "list the jobs"),
+    "show": ("watch:configure_show", "show all about one job"),
+    "logs": ("watch:configure_logs", "print a job's output"),
+    "wait": ("watch:configure_wait", "wait for jobs, and succeed only if they all did"),
+    "cancel": ("change:configure_cancel", "end jobs, with every process that they started"),
+    "retry": ("change:configure_retry", "run failed, cancelled or lost jobs again"),
+    "edit": ("change:configure_edit", "change the options of jobs that have not ended"),
+    "hold": ("change:configure_hold", "keep queued jobs from starting"),
+    "release": ("change:configure_release", "let held jobs start"),
+    "devices": ("watch:configure_devices", "list the devices, and what is on them"),
+    "drain": ("admin:configure_drain", "start no more jobs on a node or device"),
+    "resume": ("admin:configure_resume", "put a drained node or device back in service"),
+    "doctor": ("admin:configure_doctor", "say what is wrong, and what to do about it"),
+    "prune": ("admin:configure_prune", "delete old jobs and their logs, keeping their energy"),
+    "daemon": ("admin:configure_daemon", "start, stop or install the daemon"),
+    "completion": ("completion:configure", "print a shell's completion script"),
+}

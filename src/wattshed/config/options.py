@@ -87,13 +87,13 @@ def _word_list(item: object) -> list[str]:
     return str(item).encode(errors="replace").decode().split(",")
 
 
-def _duration(value: object) -> float:
+def read_duration(value: object) -> float:
     total_seconds = getattr(value, "total_seconds", None)
     return parse_duration(f"{total_seconds():f}s" if total_seconds else str(value))
 
 
 def _positive_duration(value: object) -> float:
-    if (seconds := _duration(value)) <= 0:
+    if (seconds := read_duration(value)) <= 0:
         raise BadInputError(f"{quoted(value)} should be longer than zero.")
     return seconds
 
@@ -101,7 +101,7 @@ def _positive_duration(value: object) -> float:
 def _deadline(value: object) -> float:
     from wattshed.model.deadlines import parse_deadline
 
-    text = f"{_duration(value):f}s" if hasattr(value, "total_seconds") else str(value)
+    text = f"{read_duration(value):f}s" if hasattr(value, "total_seconds") else str(value)
     # TOML's own time of day prints as "18:00:00", which alone would read as 18 hours.
     if hasattr(value, "hour") and not hasattr(value, "year"):
         text = text[:5]
@@ -157,7 +157,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
     },
     "ending": {
         "time_limit": Option("time_limit_s", _positive_duration, "DURATION", "stop after this long"),
-        "grace": Option("grace_s", _duration, "DURATION", "from TERM to KILL (30s; restartable 5m)"),
+        "grace": Option("grace_s", read_duration, "DURATION", "from TERM to KILL (30s; restartable 5m)"),
         "retries": Option("retries", _integer(0), "N", "run again after a failure, up to N times"),
         "restartable": Option("restartable", _flag, None, "may be stopped and started again"),
         "on_end": Option("on_end", packed, "COMMAND", "a shell command to run when the job ends"),
@@ -192,6 +192,13 @@ def read_options(given: Mapping[str, object], spell: Callable[[str], str] = str)
                 raise BadInputError("contradicts another option that sets the same thing.")
         fields.update(read)
     return fields
+
+
+def read_changes(given: Mapping[str, object], spell: Callable[[str], str] = str) -> Fields:
+    """Like `read_options`, but "none" gives None, which restores a field's default."""
+    cleared = {name for name, value in given.items() if value == "none" and name in OPTIONS}
+    fields = read_options({name: given[name] for name in given.keys() - cleared}, spell)
+    return fields | {OPTIONS[name].field: None for name in cleared}
 
 
 def _read_gres(value: object) -> Fields:

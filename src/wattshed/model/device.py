@@ -1,7 +1,5 @@
 """The machines and devices that jobs run on."""
 
-import re
-
 from msgspec import Struct
 
 CPU_TYPE = "CPU"
@@ -15,6 +13,7 @@ class Device(Struct, frozen=True):
     type: str
     index: int
     memory_bytes: int | None = None
+    vendor: str = ""
     idle_w: float | None = None
     # The power limits that the queue may set, from the one that it found downwards.
     # Empty where it may set none.
@@ -25,6 +24,10 @@ class Device(Struct, frozen=True):
     @property
     def is_gpu(self) -> bool:
         return self.type != CPU_TYPE
+
+    @property
+    def is_slice(self) -> bool:
+        return self.id.startswith("MIG-")
 
     @property
     def label(self) -> str:
@@ -41,23 +44,3 @@ class Node(Struct, frozen=True):
     budget_w: float | None = None
     # Set on a machine that should have GPUs while its driver shows none.
     driver_fault: str | None = None
-
-
-def type_matches(wanted: str, device_type: str) -> bool:
-    """Whether "a100" or "rtx4090" names a type. "A10" does not name an A100, nor "L40" an L40S."""
-    target = "".join(_words(wanted))
-    words = _words(device_type)
-    return any(
-        "".join(words[first:last]) == target
-        for first in range(len(words))
-        for last in range(first + 1, len(words) + 1)
-    )
-
-
-def short_type(device_type: str) -> str:
-    """A type without its maker's brand names, for narrow columns."""
-    return re.sub(r"^(?:(?:NVIDIA|Tesla|GeForce|AMD|Instinct) +)+", "", device_type)
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", name.casefold())

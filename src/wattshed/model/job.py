@@ -176,6 +176,8 @@ class Job(Struct, omit_defaults=True):
     after_any: tuple[int, ...] = ()
     attempts: list[Attempt] = field(default_factory=list)
     retries_used: int = 0
+    # The share of its work that a restartable job had left when it was last stopped.
+    left: float = 1.0
     ended_at_s: float | None = None
     hooks: list[Hook] = field(default_factory=list)
     hooks_issued: int = 0

@@ -1,0 +1,175 @@
+"""`daemon`, `doctor`, `drain`, `resume` and `prune`: the commands that look after the queue."""
+
+import argparse
+import os
+import time
+from functools import partial
+from typing import Any
+
+from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.session import connect
+from wattshed.client.connection import Connection, NoDaemonError
+from wattshed.config.home import Home
+from wattshed.host.files import try_lock
+from wattshed.model.errors import BadInputError, WattshedError
+from wattshed.model.text import counted
+from wattshed.model.units import parse_duration
+from wattshed.report.jobs import devices_table
+from wattshed.report.table import render_table
+
+_STOP_TIMEOUT_S = 30.0
+
+
+def configure_daemon(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _status, "wattshed daemon status", "wattshed daemon install")
+    parser.set_defaults(json=False)
+    actions = parser.add_subparsers(metavar="ACTION")
+    for name, run, text in (
+        ("start", _start, "start it now; any other command would too"),
+        ("stop", _stop, "stop it; running jobs go on, and queued ones wait"),
+        ("status", _status, "say whether it is running"),
+        ("install", _install, "have systemd start it after a reboot"),
+    ):
+        action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
+        describe(action, run, f"wattshed daemon {name}")
+        add_json_option(action)
+        if name == "start":
+            action.add_argument("--foreground", action="store_true", help="stay, and log here")
+
+
+def configure_doctor(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _doctor, "wattshed doctor")
+    add_json_option(parser)
+
+
+def configure_drain(parser: argparse.ArgumentParser) -> None:
+    _configure_draining(parser, "drain")
+
+
+def configure_resume(parser: argparse.ArgumentParser) -> None:
+    _configure_draining(parser, "resume")
+
+
+def configure_prune(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _prune, "wattshed prune --older-than 7d")
+    parser.add_argument(
+        "--older-than",
+        type=typed(parse_duration),
+        metavar="DURATION",
+        help="since the job ended (default: the setting keep_jobs, 30d)",
+    )
+    add_json_option(parser)
+
+
+def _configure_draining(parser: argparse.ArgumentParser, name: str) -> None:
+    describe(parser, partial(_drain, name == "resume"), f"wattshed {name}", f"wattshed {name} gpu1")
+    parser.add_argument("names", nargs="*", metavar="NODE_OR_DEVICE", help="default: every node")
+    add_json_option(parser)
+
+
+def _start(arguments: argparse.Namespace) -> int:
+    if not arguments.foreground:
+        return _print_status(connect().ask("status"), arguments.json)
+    from wattshed.daemon.main import run_daemon
+
+    if not run_daemon(Home()):
+        raise BadInputError("this queue already has a daemon. See: wattshed daemon status")
+    return 0
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    connection = connect()
+    before = _ask_status(connection)
+    if before["running"]:
+        _shut_down(connection)
+        if before["jobs_running"]:
+            note(f"{counted(before['jobs_running'], 'running job')} will go on without it.")
+    return _print_status(_not_running(connection), arguments.json)
+
+
+def _shut_down(connection: Connection) -> None:
+    """Return once the daemon has let go of the queue, or another has taken its place."""
+    try:
+        pid = connection.ask("status", start=False)["pid"]
+        connection.ask("shutdown", start=False)
+    except NoDaemonError:
+        return
+    give_up_at_s = time.monotonic() + _STOP_TIMEOUT_S
+    while (lock := try_lock(connection.home.lock)) is None:
+        if _ask_status(connection)["pid"] not in (pid, None):
+            return
+        if time.monotonic() > give_up_at_s:
+            raise WattshedError(f"the daemon, pid {pid}, has not stopped. Killing it is safe.")
+        time.sleep(0.02)
+    os.close(lock)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    return _print_status(_ask_status(connect()), arguments.json)
+
+
+def _ask_status(connection: Connection) -> dict[str, Any]:
+    try:
+        return dict(connection.ask("status", start=False))
+    except NoDaemonError:
+        return _not_running(connection)
+
+
+def _not_running(connection: Connection) -> dict[str, Any]:
+    return {"running": False, "pid": None, "home": connection.home.path}
+
+
+def _print_status(status: dict[str, Any], as_json: bool) -> int:
+    if as_json:
+        print_json(status)
+    elif status["running"]:
+        jobs = f"{status['jobs_running']:,} running, {status['jobs_waiting']:,} waiting"
+        print(f"The daemon of {status['home']} is running as pid {status['pid']}. Jobs: {jobs}.")
+    else:
+        print(f"The daemon of {status['home']} is not running.")
+    return 0
+
+
+def _install(arguments: argparse.Namespace) -> int:
+    from wattshed.daemon.unit import install_user_unit
+
+    path = install_user_unit(Home())
+    if arguments.json:
+        print_json({"unit": path})
+    else:
+        print(f"Installed and enabled {path}")
+    note("To have it start at boot, and jobs outlive your login, run: loginctl enable-linger")
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    try:
+        findings = connect().ask("doctor")
+    except WattshedError as error:
+        findings = [{"topic": "daemon", "status": "problem", "message": str(error)}]
+    if arguments.json:
+        print_json(findings)
+    else:
+        rows = [(each["status"], each["topic"], each["message"]) for each in findings]
+        print(render_table(("STATUS", "TOPIC", "FINDING"), rows))
+    return int(any(each["status"] == "problem" for each in findings))
+
+
+def _drain(resume: bool, arguments: argparse.Namespace) -> int:
+    devices = connect().ask("drain", names=arguments.names, resume=resume)
+    if arguments.json:
+        print_json(devices)
+    else:
+        gpus = [device for device in devices if device["type"] != "CPU"]
+        print(devices_table(gpus or devices, terminal_width()))
+    return 0
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    result = connect().ask("prune", older_than_s=arguments.older_than)
+    if arguments.json:
+        print_json(result)
+    else:
+        print(f"Pruned {counted(result['pruned'], 'job')}. Their energy stays in the totals.")
+    return 0

@@ -1,0 +1,73 @@
+"""`cancel`, `hold`, `release`, `edit` and `retry`: the commands that change queued jobs."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from wattshed.cli.output import note, print_json
+from wattshed.cli.parsing import add_json_option, describe
+from wattshed.cli.session import add_job_options, add_selection, connect, options_of, selection_of
+from wattshed.config.options import flag_of, read_changes
+from wattshed.model.deadlines import format_time
+from wattshed.model.text import counted
+
+_FIXED_OPTIONS = ("output", "after", "after_any")
+# Most jobs end this soon after TERM, and it is good to be told that they have.
+_CANCEL_WAIT_S = 2.0
+
+
+def configure_cancel(parser: argparse.ArgumentParser) -> None:
+    _configure(parser, "cancel", "wattshed cancel 12", "wattshed cancel sweep 40-45")
+
+
+def configure_hold(parser: argparse.ArgumentParser) -> None:
+    _configure(parser, "hold", "wattshed hold sweep")
+
+
+def configure_release(parser: argparse.ArgumentParser) -> None:
+    _configure(parser, "release", "wattshed release sweep")
+
+
+def configure_edit(parser: argparse.ArgumentParser) -> None:
+    _configure(parser, "edit", "wattshed edit 12 --priority 5", "wattshed edit 12 --deadline none")
+    add_job_options(parser, leave_out=_FIXED_OPTIONS)
+
+
+def configure_retry(parser: argparse.ArgumentParser) -> None:
+    _configure(parser, "retry", "wattshed retry sweep", "wattshed retry 12 --gpu-mem 40G")
+    add_job_options(parser, leave_out=_FIXED_OPTIONS)
+
+
+def _configure(parser: argparse.ArgumentParser, op: str, *examples: str) -> None:
+    describe(parser, partial(_change, op), *examples)
+    parser.usage = f"wattshed {op} JOBS [options]"
+    add_selection(parser)
+    add_json_option(parser)
+
+
+def _change(op: str, arguments: argparse.Namespace) -> int:
+    connection, request = connect(), selection_of(arguments)
+    if op in ("edit", "retry"):
+        request["fields"] = read_changes(options_of(arguments), flag_of)
+    jobs = connection.ask(op, **request)
+    if deadline_s := request.get("fields", {}).get("deadline_s"):
+        note(f"deadline {format_time(deadline_s)}")
+    if op == "cancel" and not all(job["ended_at"] for job in jobs):
+        ids = [str(job["id"]) for job in jobs]
+        jobs = connection.ask("wait", jobs=ids, timeout_s=_CANCEL_WAIT_S)
+    if arguments.json:
+        print_json(jobs)
+    else:
+        _report(jobs, op)
+    return 0
+
+
+def _report(jobs: Sequence[Mapping[str, Any]], op: str) -> None:
+    ids_by_state: dict[str, list[int]] = {}
+    for job in jobs:
+        ending = op == "cancel" and not job["ended_at"]
+        state = "stopping; killed when the grace period ends" if ending else job["state"]
+        ids_by_state.setdefault("edited" if op == "edit" else state, []).append(job["id"])
+    for state, ids in ids_by_state.items():
+        print(f"job {ids[0]}: {state}" if len(ids) == 1 else f"{counted(len(ids), 'job')}: {state}")

@@ -1,0 +1,106 @@
+"""Shell completion. Each shell's script only asks this module, which reads the real parsers."""
+
+import argparse
+from collections.abc import Sequence
+
+from wattshed.cli.commands import COMMANDS
+from wattshed.cli.main import build_parser
+from wattshed.cli.parsing import add_command_argument, command_of, describe
+from wattshed.client.connection import Connection
+from wattshed.config.home import Home
+from wattshed.config.options import GOALS
+from wattshed.model.errors import BadInputError, WattshedError
+
+# No answer lets the shell fall back on file names.
+_SCRIPTS = {
+    "bash": """\
+_wattshed() {
+    local word
+    COMPREPLY=()
+    while IFS= read -r word; do
+        COMPREPLY+=("$(printf %q "$word")")
+    done < <(wattshed completion words -- "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null)
+}
+complete -o default -o bashdefault -F _wattshed wattshed""",
+    "zsh": """\
+_wattshed() {
+    local -a found
+    found=(${(f)"$(wattshed completion words -- "${(@)words[2,CURRENT]}" 2>/dev/null)"})
+    if (( ${#found} )); then compadd -a found; else _files; fi
+}
+compdef _wattshed wattshed""",
+    "fish": """\
+function __wattshed_words
+    set -l typed (commandline -opc)
+    set -l current (commandline -ct)
+    wattshed completion words -- $typed[2..-1] "$current" 2>/dev/null
+end
+complete -c wattshed -f -n '__wattshed_words | string length -q' -a '(__wattshed_words)'""",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    describe(
+        parser,
+        _print,
+        'eval "$(wattshed completion bash)"',
+        "wattshed completion fish > ~/.config/fish/completions/wattshed.fish",
+    )
+    parser.usage = "wattshed completion bash|zsh|fish"
+    parser.add_argument("shell", metavar="SHELL", help="bash, zsh or fish")
+    add_command_argument(parser, argparse.SUPPRESS)
+
+
+def _print(arguments: argparse.Namespace) -> int:
+    if arguments.shell == "words":
+        *before, typed = command_of(arguments) or [""]
+        for word in _candidates(before, typed):
+            if word.startswith(typed) and word.isprintable():
+                print(word)
+    elif arguments.shell in _SCRIPTS:
+        print(_SCRIPTS[arguments.shell])
+    else:
+        raise BadInputError(f"there is completion for {', '.join(_SCRIPTS)}.")
+    return 0
+
+
+def _candidates(before: Sequence[str], typed: str) -> Sequence[str]:
+    if not before:
+        return list(COMMANDS)
+    if before[0] not in COMMANDS or "--" in before:
+        return []
+    parser: argparse.ArgumentParser = build_parser(before[0])
+    if actions := _actions_of(parser):
+        if len(before) == 1 or before[1] not in actions:
+            return list(actions)
+        parser = actions[before[1]]
+    option = parser._option_string_actions.get(before[-1])
+    if option is not None and option.nargs != 0:
+        return _values(option)
+    if typed.startswith("-"):
+        return [flag for flag in parser._option_string_actions if flag.startswith("--")]
+    return [word for each in parser._actions if not each.option_strings for word in _values(each)]
+
+
+def _actions_of(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    nested = (each for each in parser._actions if isinstance(each, argparse._SubParsersAction))
+    return next((dict(each.choices) for each in nested), {})
+
+
+def _values(action: argparse.Action) -> Sequence[str]:
+    from wattshed.cli.watch import STATES
+
+    if action.dest in ("job", "jobs", "after", "after_any"):
+        return _jobs()
+    fixed = {"goal": GOALS, "state": STATES, "shell": tuple(_SCRIPTS)}
+    return fixed.get(action.dest) or [str(choice) for choice in action.choices or ()]
+
+
+def _jobs() -> list[str]:
+    """Pressing Tab never starts the daemon."""
+    connection = Connection(Home())
+    try:
+        jobs = connection.ask("list", start=False, most_waiting=50)
+        return [*(str(job["id"]) for job in jobs), *connection.ask("groups", start=False)]
+    except WattshedError:
+        return []

@@ -1,0 +1,203 @@
+"""`submit`, `run` and `shell`: the commands that queue work."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.parsing import add_command_argument, add_json_option, command_of, describe
+from wattshed.cli.session import add_job_options, connect, options_of
+from wattshed.client.api import submit_drafts
+from wattshed.client.connection import Connection
+from wattshed.config.drafts import Drafter
+from wattshed.config.grid import parse_axes
+from wattshed.config.options import flag_of
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.text import counted, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from wattshed.client.api import JobView
+
+_NOT_FOR_SHELLS = (
+    "max_running",
+    "output",
+    "retries",
+    "restartable",
+    "profile",
+    "trial",
+    "progress",
+)
+_REFRESH_S = 0.25
+_INTERRUPTED = 130
+
+
+def configure_submit(parser: argparse.ArgumentParser) -> None:
+    describe(
+        parser,
+        _submit,
+        "wattshed submit --deadline 18:00 -- python train.py",
+        "wattshed submit --gpus 2 --gpu-type A100 -- torchrun --nproc-per-node 2 train.py",
+        "wattshed submit --grid lr=1e-3,1e-4 --group sweep -- python train.py --lr {lr}",
+    )
+    parser.usage = "wattshed submit [options] [--] COMMAND..."
+    add_job_options(parser)
+    parser.add_argument(
+        "--grid", action="append", default=[], metavar="KEY=A,B", help="a job for each {KEY}"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="check and show, but queue nothing")
+    parser.add_argument("--wait", action="store_true", help="stream the output; pass on the status")
+    add_json_option(parser)
+    add_command_argument(parser, "run exactly as given, with no shell")
+
+
+def configure_run(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _run, "wattshed run examples/digits.toml", "wattshed run --detach sweep.toml")
+    parser.add_argument("file", metavar="JOBS.toml")
+    parser.add_argument("--detach", action="store_true", help="print the ids and return at once")
+    parser.add_argument("--dry-run", action="store_true", help="check and show, but queue nothing")
+    add_json_option(parser)
+
+
+def configure_shell(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _shell, "wattshed shell --gpus 2", "wattshed shell --time 4h -- jupyter lab")
+    parser.usage = "wattshed shell [options] [-- COMMAND...]"
+    add_job_options(parser, leave_out=_NOT_FOR_SHELLS)
+    add_command_argument(parser, "default: your shell")
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    with located("--grid"):
+        grid = parse_axes(arguments.grid)
+    command = command_of(arguments)
+    if not command:
+        raise BadInputError("there is no command. Try: wattshed submit -- python train.py")
+    drafter, connection = Drafter(), connect()
+    drafts = drafter.draft(command, options_of(arguments) | {"grid": grid}, flag_of)
+    jobs = submit_drafts(connection, drafter, [("", drafts)], arguments.dry_run)
+    _announce(jobs)
+    if arguments.wait and not arguments.dry_run:
+        return _stream(connection, jobs, arguments.json, bool(grid))
+    _print_queued(jobs, arguments, as_list=bool(grid))
+    return 0
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from wattshed.config.jobs_file import read_jobs_file
+
+    drafter, connection = Drafter(), connect()
+    batches = read_jobs_file(arguments.file, drafter)
+    jobs = submit_drafts(connection, drafter, batches, arguments.dry_run)
+    _announce(jobs)
+    if arguments.detach or arguments.dry_run:
+        _print_queued(jobs, arguments, as_list=True)
+        return 0
+    return _watch(connection, jobs, arguments.json)
+
+
+def _shell(arguments: argparse.Namespace) -> int:
+    import signal
+
+    from wattshed.client.attach import attach
+
+    drafter, connection = Drafter(), connect()
+    command = command_of(arguments) or [os.environ.get("SHELL") or "/bin/sh"]
+    (draft,) = drafter.draft(command, options_of(arguments), flag_of)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    (job,) = submit_drafts(connection, drafter, [("", [draft | {"interactive": True}])])
+    own = [str(job["id"])]
+    try:
+        if connection.ask("wait", jobs=own, until="started", timeout_s=1)[0]["state"] == "queued":
+            note(f"job {job['id']} is {job['reason']}. Ctrl-C gives up.")
+            connection.ask("wait", jobs=own, until="started")
+        if (job := connection.ask("show", jobs=own))["socket"]:
+            note(f"job {job['id']} holds {','.join(job['device_labels'])} until it exits.")
+            attach(job["socket"], lambda: connection.ask("show", jobs=own)["socket"])
+        return _exit_status(connection.ask("wait", jobs=own)[0])
+    except KeyboardInterrupt:
+        connection.ask("cancel", jobs=own)
+        raise
+
+
+def _announce(jobs: Sequence[JobView]) -> None:
+    """Say how each deadline was understood."""
+    deadlines = list(dict.fromkeys(job["deadline"] for job in jobs if job["deadline"]))
+    for deadline in deadlines[:10]:
+        from wattshed.model.deadlines import format_time, from_iso
+        from wattshed.model.units import format_duration
+
+        due = [job for job in jobs if job["deadline"] == deadline]
+        whose = due[0]["name"] if len(due) == 1 else counted(len(due), "job")
+        left = format_duration(from_iso(deadline) - time.time())
+        note(f"{whose}: deadline {format_time(from_iso(deadline))}, in {left}")
+
+
+def _print_queued(jobs: Sequence[JobView], arguments: argparse.Namespace, as_list: bool) -> None:
+    if arguments.json:
+        print_json(jobs if as_list else jobs[0])
+    elif arguments.dry_run:
+        import shlex
+
+        print("\n".join(printable(shlex.join(job["command"])) for job in jobs))
+        note(f"{counted(len(jobs), 'job')} would be queued.")
+    else:
+        print("\n".join(str(job["id"]) for job in jobs))
+
+
+def _stream(connection: Connection, jobs: Sequence[JobView], as_json: bool, as_list: bool) -> int:
+    """Show each job's output in turn. Ctrl-C cancels, as it would end the bare command."""
+    from wattshed.cli.watch import follow_log
+
+    span = _span(jobs)
+    note(f"queued as job {span}")
+    try:
+        ended = [follow_log(connection, job, sys.stderr if as_json else sys.stdout) for job in jobs]
+    except KeyboardInterrupt:
+        connection.ask("cancel", jobs=[span])
+        note(f"cancelled job {span}")
+        raise
+    if as_json:
+        print_json(ended if as_list else ended[0])
+    return next(filter(None, map(_exit_status, ended)), 0)
+
+
+def _watch(connection: Connection, jobs: Sequence[JobView], as_json: bool) -> int:
+    from wattshed.report.jobs import summary_table
+    from wattshed.report.live import live_progress
+
+    span = _span(jobs)
+    refresh_s = _REFRESH_S * (1 + len(jobs) / 200)
+    try:
+        with live_progress() as show:
+            while not all(job["ended_at"] for job in jobs):
+                show(jobs)
+                jobs = connection.ask("wait", jobs=[span], timeout_s=refresh_s)
+    except KeyboardInterrupt:
+        note(f"Detached. The jobs go on. See: wattshed ls {span}")
+        return _INTERRUPTED
+    if as_json:
+        print_json(jobs)
+    else:
+        print(summary_table(jobs, terminal_width()))
+    failed = [job for job in jobs if job["state"] != "done"]
+    for job in failed[:10]:
+        note(f"job {job['id']}: {job['reason'] or job['state']}. See: wattshed logs {job['id']}")
+    return 1 if failed else 0
+
+
+def _span(jobs: Sequence[JobView]) -> str:
+    """One submission's ids follow each other."""
+    return f"{jobs[0]['id']}-{jobs[-1]['id']}" if len(jobs) > 1 else str(jobs[0]["id"])
+
+
+def _exit_status(job: JobView) -> int:
+    if job["state"] == "done":
+        return 0
+    if job["reason"] != f"exit code {job['exit_code']}":
+        note(f"job {job['id']} {job['state']}" + (f": {job['reason']}" if job["reason"] else ""))
+    return int(job["exit_code"] or 1)

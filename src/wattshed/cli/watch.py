@@ -1,0 +1,176 @@
+"""`ls`, `show`, `logs`, `wait` and `devices`: the commands that look at the queue."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import time
+
+from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.session import add_one_job, add_selection, connect, print_answer, selection_of
+from wattshed.client.connection import Connection
+from wattshed.model.errors import BadInputError
+from wattshed.model.text import quoted
+from wattshed.model.units import parse_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TextIO
+
+    from wattshed.client.api import JobView
+
+STATES = (
+    "queued",
+    "held",
+    "running",
+    "paused",
+    "unreachable",
+    "done",
+    "failed",
+    "cancelled",
+    "lost",
+)
+_MOST_WAITING = 50
+_FOLLOW_S = 0.2
+
+
+def configure_ls(parser: argparse.ArgumentParser) -> None:
+    describe(
+        parser, _ls, "wattshed", "wattshed ls sweep --state failed", "wattshed ls --all --json"
+    )
+    add_selection(parser)
+    parser.add_argument("--all", action="store_true", help="every job that has not been pruned")
+    parser.add_argument(
+        "--state", type=typed(_states), action="extend", default=[], help="as in failed,lost"
+    )
+    add_json_option(parser)
+
+
+def configure_show(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _show, "wattshed show 12", "wattshed show --json")
+    add_one_job(parser)
+    add_json_option(parser)
+
+
+def configure_logs(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _logs, "wattshed logs 12", "wattshed logs -f")
+    add_one_job(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+
+
+def configure_wait(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _wait, "wattshed wait sweep && python plot.py", "wattshed wait --timeout 1h")
+    add_selection(parser)
+    parser.add_argument(
+        "--timeout",
+        type=typed(parse_duration),
+        metavar="DURATION",
+        help="then give up, with status 1",
+    )
+    add_json_option(parser)
+
+
+def configure_devices(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _devices, "wattshed devices")
+    parser.add_argument("--all", action="store_true", help="idle CPU slots too, beside GPUs")
+    add_json_option(parser)
+
+
+def follow_log(connection: Connection, job: JobView, out: TextIO) -> JobView:
+    """Copy a job's log to `out` until it ends, and return the job as it ended."""
+    from wattshed.client.logs import Follower
+
+    size = os.get_terminal_size(out.fileno()) if out.isatty() else None
+    follower = Follower(job["log_path"], out.buffer, size if size and size.columns else None)
+    own = [str(job["id"])]
+    if not job["attempt"]:  # A file at --output is someone else's until the job starts.
+        (job,) = connection.ask("wait", jobs=own, until="started")
+    while not job["ended_at"]:
+        (job,) = connection.ask("wait", jobs=own, timeout_s=_FOLLOW_S)
+        follower.update()
+    if job["attempt"]:
+        follower.update(last=True)
+    follower.close()
+    return job
+
+
+def _states(text: str) -> list[str]:
+    states = text.lower().replace("canceled", "cancelled").split(",")
+    for state in states:
+        if state not in STATES:
+            raise BadInputError(f"{quoted(state)} is not one of {', '.join(STATES)}.")
+    return states
+
+
+def _ls(arguments: argparse.Namespace) -> int:
+    fields = selection_of(arguments) | {"all": arguments.all, "states": arguments.state}
+    if arguments.json:
+        print_answer(connect(), "list", **fields)
+        return 0
+    from wattshed.report.jobs import queue_table
+
+    footnotes: list[str] = []
+    connection = connect(footnotes.append)
+    narrowed = arguments.all or arguments.jobs or arguments.state
+    jobs = connection.ask("list", **fields, most_waiting=None if narrowed else _MOST_WAITING)
+    if jobs:
+        print(queue_table(jobs, time.time(), terminal_width()), *footnotes, sep="\n")
+    else:
+        note("No such jobs." if narrowed else "No jobs. Try: wattshed submit -- python train.py")
+    return 0
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    from wattshed.report.jobs import job_details
+
+    job = connect().ask("show", jobs=[arguments.job])
+    if arguments.json:
+        print_json(job)
+    else:
+        print(job_details(job))
+    return 0
+
+
+def _logs(arguments: argparse.Namespace) -> int:
+    import shutil
+
+    connection = connect()
+    job = connection.ask("show", jobs=[arguments.job])
+    if arguments.follow:
+        follow_log(connection, job, sys.stdout)
+    elif job["attempt"] and os.path.isfile(job["log_path"]):
+        with open(job["log_path"], "rb") as log:
+            shutil.copyfileobj(log, sys.stdout.buffer)
+    else:
+        note(f"job {job['id']} is {job['state']}, and has no output.")
+    return 0
+
+
+def _wait(arguments: argparse.Namespace) -> int:
+    selection = selection_of(arguments) | ({} if arguments.jobs else {"mine": True})
+    jobs = connect().ask("wait", **selection, timeout_s=arguments.timeout)
+    if arguments.json:
+        print_json(jobs)
+    others = [job for job in jobs if job["state"] != "done"]
+    for job in others[:10]:
+        still = "" if job["ended_at"] else "is still "
+        note(
+            f"job {job['id']} {still}{job['state']}"
+            + (f": {job['reason']}" if job["reason"] else "")
+        )
+    if len(others) > 10:
+        note(f"... and {len(others) - 10:,} more.")
+    return 1 if others else 0
+
+
+def _devices(arguments: argparse.Namespace) -> int:
+    from wattshed.report.jobs import devices_table
+
+    devices = connect().ask("devices", all=arguments.all)
+    if arguments.json:
+        print_json(devices)
+    else:
+        print(devices_table(devices, terminal_width()))
+    return 0

@@ -1,0 +1,122 @@
+"""Asking the daemon, which is started when there is none and asked again if it dies."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable
+
+from wattshed.config.home import Home
+from wattshed.host import sockets
+from wattshed.model.errors import BadInputError, WattshedError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+    from typing import Any
+
+_PATIENCE_S = 90.0
+_PAUSE_S = 0.02
+_MAX_REQUEST_BYTES = 128 << 20
+
+
+class NoDaemonError(WattshedError):
+    """None is running, and the caller asked that none be started."""
+
+
+class Connection:
+    """`warn` and `note` are given what the daemon has to say besides its answers."""
+
+    def __init__(
+        self,
+        home: Home,
+        warn: Callable[[str], None] = lambda message: None,
+        note: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.home = home
+        self._warn = warn
+        self._note = note
+        self._warned: set[str] = set()
+
+    def ask(self, op: str, /, *, start: bool = True, **fields: object) -> Any:
+        return json.loads(self.ask_raw(op, start=start, **fields))
+
+    def ask_raw(self, op: str, /, *, start: bool = True, **fields: object) -> bytes:
+        """The answer as the daemon wrote it: one line of JSON."""
+        request = json.dumps({"op": op, **fields}, ensure_ascii=False).encode(errors="replace")
+        if len(request) >= _MAX_REQUEST_BYTES:
+            raise BadInputError(f"that is larger than the limit of {_MAX_REQUEST_BYTES >> 20} MiB.")
+        header, answer = self._exchange(request + b"\n", start)
+        for warning in header["warnings"]:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._warn(warning)
+        for note in header["notes"]:
+            self._note(note)
+        return answer
+
+    def _exchange(self, request: bytes, start: bool) -> tuple[dict[str, Any], bytes]:
+        failing_since_s = None
+        while True:
+            asked_at_s = time.monotonic()
+            if (connection := self._connect()) is not None:
+                if reply := _converse(connection, request):
+                    return reply
+            elif start:
+                self._start_daemon()
+            else:
+                raise NoDaemonError("the daemon is not running.")
+            # A daemon that held a `wait` for a good while was working until just now.
+            if failing_since_s is None or (connection and time.monotonic() > asked_at_s + 1):
+                failing_since_s = time.monotonic()
+            elif time.monotonic() > failing_since_s + _PATIENCE_S:
+                raise WattshedError(f"the daemon does not answer. See {self.home.daemon_log}")
+            else:
+                time.sleep(_PAUSE_S)
+
+    def _connect(self) -> socket.socket | None:
+        try:
+            connection = sockets.connect(self.home.socket)
+        except (FileNotFoundError, ConnectionError, NotADirectoryError):
+            return None
+        # A request carries the user's environment, secrets and all.
+        if sockets.peer(connection)[1] != os.geteuid():
+            connection.close()
+            raise WattshedError(f"the daemon at {self.home.socket} belongs to another user.")
+        return connection
+
+    def _start_daemon(self) -> None:
+        """Returns once it serves, or has found that another does."""
+        from wattshed.host.programs import python_command, start_detached
+
+        self.home.create()
+        ours, theirs = os.pipe()
+        with open(ours, "rb") as report:
+            try:
+                start_detached(python_command("wattshed.daemon.main", self.home.path), {1: theirs})
+            finally:
+                os.close(theirs)
+            if failure := report.read():
+                raise _error(json.loads(failure))
+
+
+def _converse(connection: socket.socket, request: bytes) -> tuple[dict[str, Any], bytes] | None:
+    """None if the daemon went before it had answered."""
+    try:
+        with connection, connection.makefile("rb") as reply:
+            connection.sendall(request)
+            first, answer = reply.readline(), reply.readline()
+    except ConnectionError:
+        return None
+    if not first.endswith(b"\n"):
+        return None
+    header = json.loads(first)
+    if "error" in header:
+        raise _error(header)
+    return (header, answer) if answer.endswith(b"\n") else None
+
+
+def _error(header: dict[str, Any]) -> WattshedError:
+    kind = BadInputError if header["status"] == BadInputError.exit_status else WattshedError
+    return kind(header["error"])

@@ -1,0 +1,46 @@
+"""The planner proposes from a snapshot. These checks see that its proposal still holds."""
+
+from wattshed.control.state import QueueState
+from wattshed.model.cluster import suits
+from wattshed.model.job import Job
+from wattshed.model.plan import Slot
+
+
+def may_start(state: QueueState, slot: Slot) -> bool:
+    if slot.job not in state.ready:
+        return False
+    job = state.jobs[slot.job]
+    return (
+        _devices_free(state, job, slot)
+        and _group_has_room(state, job)
+        and _host_has_room(state, job, slot.node)
+    )
+
+
+def _devices_free(state: QueueState, job: Job, slot: Slot) -> bool:
+    devices = [state.usable.devices[id] for id in set(slot.devices) if id in state.usable.devices]
+    return (
+        len(devices) == len(slot.devices) == job.needs.device_count
+        and all(device.id not in state.holder for device in devices)
+        and all(device.node == slot.node and suits(device, job.needs) for device in devices)
+        and not (job.needs.same_type and len({device.type for device in devices}) > 1)
+    )
+
+
+def _group_has_room(state: QueueState, job: Job) -> bool:
+    cap = job.spec.max_running
+    return cap is None or state.running_in_group[job.spec.group] < cap
+
+
+def _host_has_room(state: QueueState, job: Job, name: str) -> bool:
+    if not (job.needs.cpus or job.needs.mem_bytes):
+        return True
+    node = state.usable.nodes[name]
+    beside = [state.jobs[id].needs for id, pace in state.paces.items() if pace.attempt.node == name]
+    return _fits(job.needs.cpus, sum(each.cpus for each in beside), node.cpus) and _fits(
+        job.needs.mem_bytes, sum(each.mem_bytes for each in beside), node.memory_bytes
+    )
+
+
+def _fits(wanted: int, taken: int, capacity: int | None) -> bool:
+    return not wanted or capacity is None or taken + wanted <= capacity

@@ -1,0 +1,69 @@
+"""What the end of an attempt means for its job."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from wattshed.model.cluster import Cluster
+from wattshed.model.job import Attempt, Job, Needs, Outcome, State
+from wattshed.model.units import format_duration, format_size
+
+# A restartable job that has been lost this often may be what brings the machine down.
+_MAX_FREE_LOSSES = 5
+
+
+class Verdict(Struct, frozen=True):
+    state: State
+    reason: str | None
+    uses_retry: bool = False
+
+
+def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
+    lost = outcome.cause == "lost" or outcome.stopped == "shutdown"
+    if outcome.exit_code == 0 and outcome.stopped is None:
+        return Verdict("done", None)
+    if "cancel" in (attempt.stopping, outcome.stopped):
+        return Verdict("cancelled", None)
+    if outcome.stopped == "preempt" or (attempt.stopping == "preempt" and lost):
+        return Verdict("queued", "stopped to save another job's deadline")
+    if outcome.stopped == "trial" or (attempt.stopping == "trial" and lost):
+        return Verdict("queued", None)
+    reason = _failure(job, outcome)
+    again = f"attempt {attempt.number}: {reason}"
+    if lost and job.spec.restartable and _losses(job) <= _MAX_FREE_LOSSES:
+        return Verdict("queued", again)
+    if job.retries_used < job.spec.retries and not job.spec.interactive:
+        return Verdict("queued", again, uses_retry=True)
+    return Verdict("lost" if lost else "failed", reason)
+
+
+def needs_after_overflow(job: Job, attempt: Attempt, cluster: Cluster) -> Needs:
+    """The job's needs, raised above the card that it ran out of, if there is a larger one."""
+    cards = [cluster.devices[id] for id in attempt.devices if id in cluster.devices]
+    smallest = min((card.memory_bytes or 0 for card in cards), default=0)
+    if not job.needs.gpus or not smallest:
+        return job.needs
+    # Cards of one size report slightly different totals.
+    larger = replace(job.needs, gpu_mem_bytes=max(job.needs.gpu_mem_bytes, int(smallest * 1.08)))
+    return larger if cluster.sites_for(larger) else job.needs
+
+
+def _losses(job: Job) -> int:
+    return sum(each.outcome is not None and each.outcome.cause == "lost" for each in job.attempts)
+
+
+def _failure(job: Job, outcome: Outcome) -> str:
+    if outcome.stopped == "time_limit":
+        return f"stopped at its time limit of {format_duration(job.spec.time_limit_s)}"
+    if outcome.stopped == "shutdown":
+        return "its supervisor was told to end, as at a shutdown"
+    if outcome.cause == "gpu_memory":
+        wanted = job.needs.gpu_mem_bytes
+        larger = f"; a retry gets a card with over {format_size(wanted)}" if wanted else ""
+        return f"out of GPU memory{larger}"
+    if outcome.cause == "port_in_use":
+        return "a port was already in use; let the job take its own from $MASTER_PORT"
+    if outcome.detail:
+        return outcome.detail
+    if outcome.signal == "SIGKILL":
+        return "killed by SIGKILL, perhaps for want of host memory"
+    return f"killed by {outcome.signal}" if outcome.signal else f"exit code {outcome.exit_code}"

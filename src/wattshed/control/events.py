@@ -1,0 +1,104 @@
+"""What can happen to the queue. Each event says when it happened, since `control` has no clock.
+
+A node's events may be lost or repeated. A node that reconnects sends `NodeJoined` again.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from wattshed.model.device import Node
+from wattshed.model.job import (
+    AttemptKey,
+    GitState,
+    Goal,
+    Job,
+    JobSpec,
+    Needs,
+    Outcome,
+    State,
+    Usage,
+)
+from wattshed.model.plan import Plan
+from wattshed.model.sample import Sample
+
+
+class Event(Struct, frozen=True):
+    at_s: float
+
+
+class Configured(Event, frozen=True):
+    """The settings that stand in for a job's own, where it gave none."""
+
+    goal: Goal
+    max_slowdown: float
+
+
+class Submitted(Event, frozen=True):
+    """Jobs that `admission` accepted and that are now on disk, new or to be run again.
+
+    `ended` has the last state of each job that they wait for and that has already ended.
+    """
+
+    jobs: tuple[Job, ...]
+    ended: Mapping[int, State] = {}
+
+
+class Cancelled(Event, frozen=True):
+    jobs: tuple[int, ...]
+
+
+class Held(Event, frozen=True):
+    jobs: tuple[int, ...]
+
+
+class Released(Event, frozen=True):
+    jobs: tuple[int, ...]
+
+
+class Edited(Event, frozen=True):
+    specs: Mapping[int, tuple[JobSpec, Needs]]
+
+
+class Drained(Event, frozen=True):
+    """The whole set of nodes and devices that take no new jobs."""
+
+    names: frozenset[str]
+
+
+class NodeJoined(Event, frozen=True):
+    """A node's whole inventory: its devices, and every attempt that it still has a record of."""
+
+    node: Node
+    attempts: tuple[AttemptKey, ...] = ()
+
+
+class NodeChanged(Event, frozen=True):
+    node: Node
+
+
+class Started(Event, frozen=True):
+    key: AttemptKey
+    git: GitState | None = None
+
+
+class Sampled(Event, frozen=True):
+    key: AttemptKey
+    sample: Sample
+
+
+class Exited(Event, frozen=True):
+    """The attempt's processes are all gone."""
+
+    node: str
+    key: AttemptKey
+    outcome: Outcome
+    usage: Usage = Usage()
+
+
+class PlanReady(Event, frozen=True):
+    plan: Plan
+
+
+class Woken(Event, frozen=True):
+    """The time that a `Wake` asked for has come."""

@@ -1,0 +1,63 @@
+"""What `control` asks its shell to do.
+
+Those that go to a node may be repeated without harm. `Start`, `RunHook` and `Forget` must wait
+until every earlier `Save` is on disk. `Stop` and `Adjust` need not, so they work on a full disk.
+"""
+
+from msgspec import Struct
+
+from wattshed.model.job import AttemptKey, Hook, Job, StopReason
+
+
+class Save(Struct, frozen=True):
+    job: Job
+
+
+class Start(Struct, frozen=True):
+    """Run this attempt of `job`, unless the node already has a record of it."""
+
+    node: str
+    key: AttemptKey
+    job: Job
+    devices: tuple[str, ...]
+
+
+class Adjust(Struct, frozen=True):
+    """All that can change about a running attempt. A `limit_w` of None is the limit found."""
+
+    node: str
+    key: AttemptKey
+    limit_w: float | None
+    time_limit_s: float | None
+
+
+class Stop(Struct, frozen=True):
+    node: str
+    key: AttemptKey
+    reason: StopReason
+
+
+class Forget(Struct, frozen=True):
+    """The attempt's end is on disk, so the node may drop its record."""
+
+    node: str
+    key: AttemptKey
+
+
+class RunHook(Struct, frozen=True):
+    key: AttemptKey
+    job: Job
+    hook: Hook
+
+
+class Replan(Struct, frozen=True):
+    """Take a snapshot, plan, and answer with `PlanReady`. One plan serves several of these."""
+
+
+class Wake(Struct, frozen=True):
+    """Send `Woken` at this time. It replaces any earlier `Wake`."""
+
+    at_s: float
+
+
+Instruction = Save | Start | Adjust | Stop | Forget | RunHook | Replan | Wake

@@ -1,0 +1,59 @@
+"""The queue's state as the planner is told it."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from wattshed.control.state import QueueState
+from wattshed.model.job import Job
+from wattshed.model.plan import Demand, Snapshot
+from wattshed.planning.greedy import urgency
+
+# How many jobs of each line, and how many blocked jobs, one plan takes in.
+DEPTH = 400
+
+
+def take_snapshot(state: QueueState, now_s: float, forecast: bool = False) -> Snapshot:
+    waiting: list[Demand] = []
+    capped: dict[str | None, list[Job]] = defaultdict(list)
+    for job in map(state.jobs.__getitem__, state.ready.fronts(DEPTH)):
+        if job.spec.max_running:
+            capped[job.spec.group].append(job)
+        else:
+            waiting.append(state.demand(job))
+    blocked: list[Demand] = []
+    for group, members in capped.items():
+        for demand in _chained(state, group, members, now_s):
+            (blocked if demand.after else waiting).append(demand)
+    return Snapshot(
+        now_s,
+        state.usable,
+        [state.holding(job) for job in state.paces],
+        waiting,
+        [*blocked, *_dependent(state)][:DEPTH] if forecast else (),
+        forecast,
+        tuple(state.arrivals),
+        state.plan,
+    )
+
+
+def _chained(
+    state: QueueState, group: str | None, members: list[Job], now_s: float
+) -> list[Demand]:
+    """Under a cap of N, each member of a group waits for the one N places ahead of it."""
+    ahead = [job for job in state.paces if state.jobs[job].spec.group == group]
+    ahead.sort(key=lambda job: state.holding(job).end_s or float("inf"))
+    demands = []
+    for job in sorted(members, key=lambda job: urgency(state.demand(job), now_s)):
+        demand, cap = state.demand(job), job.spec.max_running or 1
+        demands.append(replace(demand, after=(ahead[-cap],)) if len(ahead) >= cap else demand)
+        ahead.append(job.id)
+    return demands
+
+
+def _dependent(state: QueueState) -> list[Demand]:
+    blockers = state.dependencies.blockers
+    queued = [job for job in state.dependencies.in_order() if state.jobs[job].state == "queued"]
+    return [
+        replace(state.demand(state.jobs[job]), after=tuple(blockers[job])) for job in queued[:DEPTH]
+    ]

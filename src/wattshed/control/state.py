@@ -1,0 +1,131 @@
+"""Everything that the queue knows: its unfinished jobs, its nodes, and the indexes over them."""
+
+from collections import Counter, deque
+
+from msgspec.structs import replace
+
+from wattshed.control.dependencies import Dependencies
+from wattshed.control.lines import Lines
+from wattshed.control.pace import Pace
+from wattshed.estimation.estimator import Estimator
+from wattshed.model.cluster import Cluster
+from wattshed.model.device import Device, Node
+from wattshed.model.job import Attempt, Goal, Job
+from wattshed.model.plan import Arrival, Demand, Holding, Plan
+from wattshed.planning.runs import shortest_run_s
+
+_ARRIVALS_KEPT = 200
+
+
+class QueueState:
+    def __init__(self, estimator: Estimator) -> None:
+        self.estimator = estimator
+        self.goal: Goal = "balanced"
+        self.max_slowdown = 0.1
+        # Jobs that have not ended, and those that have but still owe an --on-end command.
+        self.jobs: dict[int, Job] = {}
+        self.ready = Lines()
+        self.dependencies = Dependencies()
+        self.paces: dict[int, Pace] = {}
+        self.holder: dict[str, int] = {}
+        self.running_in_group: Counter[str | None] = Counter()
+        self.drained: frozenset[str] = frozenset()
+        self.cluster = Cluster(())
+        self.usable = Cluster(())
+        self.plan = Plan()
+        self.arrivals: deque[Arrival] = deque(maxlen=_ARRIVALS_KEPT)
+        self._demands: dict[int, Demand] = {}
+        self._holdings: dict[int, Holding] = {}
+        self._implied_deadlines_s: dict[int, float] | None = {}
+
+    def set_node(self, node: Node) -> None:
+        self.cluster = Cluster((self.cluster.nodes | {node.name: node}).values())
+        self.set_drained(self.drained)
+
+    def set_drained(self, names: frozenset[str]) -> None:
+        self.drained = names
+        self.usable = Cluster(
+            replace(node, devices=tuple(d for d in node.devices if not self.obstacle(d)))
+            for node in self.cluster.nodes.values()
+        )
+        self.reconsider_all()
+
+    def obstacle(self, device: Device) -> str | None:
+        """Why no job may start on the device, apart from a job of ours being on it."""
+        drained = not self.drained.isdisjoint((device.id, device.node))
+        return device.obstacle or ("drained" if drained else None)
+
+    def refile(self, job: Job) -> None:
+        """Bring the indexes into line with a job whose state, blockers or specification changed."""
+        self.ready.discard(job.id)
+        if job.state == "queued" and job.id not in self.dependencies.blockers:
+            self.ready.add(job)
+        if job.spec.deadline_s is not None and job.id in self.dependencies.blockers:
+            self._implied_deadlines_s = None
+        self.reconsider(job.id)
+
+    def occupy(self, job: Job, attempt: Attempt) -> None:
+        self.paces[job.id] = Pace(self.demand(job), attempt)
+        self.holder |= dict.fromkeys(attempt.devices, job.id)
+        self.running_in_group[job.spec.group] += 1
+
+    def vacate(self, job: Job, attempt: Attempt) -> Pace:
+        for device in attempt.devices:
+            del self.holder[device]
+        self.running_in_group[job.spec.group] -= 1
+        self.reconsider(job.id)
+        return self.paces.pop(job.id)
+
+    def reconsider(self, job: int) -> None:
+        """Drop what was worked out about a job."""
+        self._demands.pop(job, None)
+        self._holdings.pop(job, None)
+
+    def reconsider_all(self) -> None:
+        self._demands.clear()
+        self._holdings.clear()
+
+    def reconsider_deadlines(self) -> None:
+        if self._implied_deadlines_s:
+            self._implied_deadlines_s = None
+
+    def demand(self, job: Job) -> Demand:
+        if self._implied_deadlines_s is None:
+            self._imply_deadlines()
+        if job.id not in self._demands:
+            self._demands[job.id] = self._new_demand(job)
+        return self._demands[job.id]
+
+    def holding(self, job: int) -> Holding:
+        if job not in self._holdings:
+            pace = self.paces[job]
+            pace.demand = self.demand(self.jobs[job])
+            self._holdings[job] = pace.holding()
+        return self._holdings[job]
+
+    def _new_demand(self, job: Job) -> Demand:
+        spec = job.spec
+        implied_s = (self._implied_deadlines_s or {}).get(job.id)
+        return Demand(
+            job.id,
+            job.needs,
+            job.submitted_at_s,
+            min(filter(None, (spec.deadline_s, implied_s)), default=spec.deadline_s),
+            spec.priority,
+            spec.goal or self.goal,
+            self.max_slowdown if spec.max_slowdown is None else spec.max_slowdown,
+            spec.restartable,
+            self.estimator.profile(job, self.cluster),
+            job.left,
+        )
+
+    def _imply_deadlines(self) -> None:
+        """A job that another waits for must end in time for that one to meet its deadline."""
+        self._implied_deadlines_s = implied = dict[int, float]()
+        for job in reversed(list(self.dependencies.in_order())):
+            demand = self._new_demand(self.jobs[job])
+            if demand.deadline_s is not None:
+                start_by_s = demand.deadline_s - (shortest_run_s(demand) if demand.profile else 0)
+                for blocker in self.dependencies.blockers[job]:
+                    implied[blocker] = min(implied.get(blocker, start_by_s), start_by_s)
+        self.reconsider_all()

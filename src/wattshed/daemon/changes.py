@@ -1,0 +1,152 @@
+"""Requests that change jobs which are already in the queue, or the devices that they may use."""
+
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+
+from wattshed.control import events
+from wattshed.control.admission import find_devices, resolve_needs
+from wattshed.daemon import requests
+from wattshed.daemon.call import Call
+from wattshed.daemon.selection import select
+from wattshed.daemon.submission import check_spec, enqueue, refusal, require_room
+from wattshed.daemon.views import JobViews, device_views
+from wattshed.model.errors import BadInputError, WattshedError, located
+from wattshed.model.job import Job, JobSpec, Needs
+from wattshed.model.text import counted
+from wattshed.store.database import StoreError
+
+_WHILE_RUNNING = frozenset(
+    {"name", "deadline_s", "expect_s", "priority", "time_limit_s", "retries", "restartable"}
+    | {"on_end", "goal", "max_slowdown"}
+)
+_NEEDS = frozenset(Needs.__struct_fields__)
+_WHILE_WAITING = _WHILE_RUNNING | _NEEDS | {"group", "max_running", "grace_s", "profile"}
+
+
+def cancel(call: Call, request: requests.Cancel) -> object:
+    jobs = select(call, request)
+    ids = tuple(job.id for job in jobs if not job.ended)
+    if jobs and not ids:
+        call.notes.append(f"{_standing(jobs)}, so there is nothing to cancel.")
+    return _apply(call, events.Cancelled(time.time(), ids), ids)
+
+
+def hold(call: Call, request: requests.Hold) -> object:
+    ids = tuple(job.id for job in _in_states(call, request, ("queued", "held"), "held"))
+    return _apply(call, events.Held(time.time(), ids), ids)
+
+
+def release(call: Call, request: requests.Release) -> object:
+    ids = tuple(job.id for job in _in_states(call, request, ("held", "queued"), "released"))
+    return _apply(call, events.Released(time.time(), ids), ids)
+
+
+def edit(call: Call, request: requests.Edit) -> object:
+    if not request.fields:
+        raise BadInputError("say what to change, as in: wattshed edit 12 --deadline 18:00")
+    jobs = _in_states(call, request, ("queued", "held", "running", "paused"), "edited")
+    specs = {job.id: _edited(call, job, request.fields) for job in jobs}
+    return _apply(call, events.Edited(time.time(), specs), specs)
+
+
+def retry(call: Call, request: requests.Retry) -> object:
+    require_room(call)
+    # A job that succeeded runs again only when it is named by itself, never as one of a sweep.
+    named = select(call, request)
+    states = ("failed", "cancelled", "lost", *(["done"] if len(named) == 1 else []))
+    jobs = [
+        _revived(call, job, request.fields) for job in _in_states(call, request, states, "retried")
+    ]
+    try:
+        call.engine.store.save(jobs)
+    except StoreError as error:
+        raise refusal(error) from None
+    enqueue(call, jobs)
+    return JobViews(call.engine).summaries(jobs)
+
+
+def drain(call: Call, request: requests.Drain) -> object:
+    engine, cluster = call.engine, call.engine.state.cluster
+    names: set[str] = set()
+    for word in request.names or cluster.nodes:
+        if word in cluster.nodes:
+            names.add(word)
+        else:
+            names |= {device.id for device in find_devices(word, list(cluster.devices.values()))}
+    drained = engine.state.drained | names
+    if request.resume:
+        # Resuming one device of a drained node leaves the node's other devices drained.
+        spelled_out = {d.id for d in cluster.devices.values() if d.node in engine.state.drained}
+        resumed = names | {d.id for d in cluster.devices.values() if d.node in names}
+        touched = {cluster.devices[id].node for id in resumed if id in cluster.devices}
+        drained = (engine.state.drained | spelled_out) - resumed - touched
+    try:
+        engine.store.save((), {"drained": sorted(drained)})
+    except StoreError as error:
+        raise WattshedError(f"nothing was changed: {error}.") from None
+    engine.dispatch(events.Drained(time.time(), frozenset(drained)))
+    views = device_views(engine, everything=True)
+    return [view for view in views if view["id"] in names or view["node"] in names]
+
+
+def _apply(call: Call, event: events.Event, ids: Collection[int]) -> object:
+    call.engine.dispatch(event)
+    call.commit()
+    return JobViews(call.engine).summaries(call.engine.jobs(list(ids)))
+
+
+def _in_states(
+    call: Call, request: requests.Selection, states: Collection[str], verb: str
+) -> list[Job]:
+    jobs = select(call, request)
+    fitting = [job for job in jobs if job.state in states]
+    if jobs and not fitting:
+        raise BadInputError(f"{_standing(jobs)}, and cannot be {verb}.")
+    return fitting
+
+
+def _standing(jobs: list[Job]) -> str:
+    states = " or ".join(sorted({job.state for job in jobs}))
+    return (
+        f"job {jobs[0].id} is {states}"
+        if len(jobs) == 1
+        else f"all {counted(len(jobs), 'job')} are {states}"
+    )
+
+
+def _edited(call: Call, job: Job, fields: Mapping[str, Any]) -> tuple[JobSpec, Needs]:
+    with located(f"job {job.id}"):
+        allowed = _WHILE_RUNNING if job.live_attempt else _WHILE_WAITING
+        if fixed := sorted(fields.keys() - allowed):
+            when = " while it runs" if fixed[0] in _WHILE_WAITING else ""
+            raise BadInputError(f"its {fixed[0].removesuffix('_bytes')} cannot be changed{when}.")
+        merged = msgspec.to_builtins(job.spec) | dict(fields)
+        try:
+            spec = msgspec.convert({k: v for k, v in merged.items() if v is not None}, JobSpec)
+        except msgspec.ValidationError as error:
+            raise BadInputError(f"{error}.") from None
+        if spec.max_running and not spec.group:
+            raise BadInputError("max_running needs a group.")
+        moved = not _NEEDS.isdisjoint(fields)
+        return check_spec(spec), resolve_needs(
+            spec, call.engine.state.cluster
+        ) if moved else job.needs
+
+
+def _revived(call: Call, job: Job, fields: Mapping[str, Any]) -> Job:
+    if job.spec.interactive:
+        raise BadInputError(f"job {job.id} was interactive. Run wattshed shell again.")
+    spec, needs = _edited(call, job, fields)
+    return msgspec.structs.replace(
+        job,
+        spec=spec,
+        needs=needs,
+        state="queued",
+        reason=None,
+        ended_at_s=None,
+        retries_used=0,
+        left=1.0,
+    )

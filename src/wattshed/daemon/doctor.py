@@ -1,0 +1,101 @@
+"""What is wrong with this queue, and what to do about it."""
+
+import shutil
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from wattshed.config.home import on_network_filesystem
+from wattshed.daemon import requests
+from wattshed.daemon.call import Call
+from wattshed.daemon.engine import Engine
+from wattshed.daemon.reasons import waiting_for
+from wattshed.daemon.submission import MIN_FREE_BYTES
+from wattshed.daemon.upkeep import Upkeep
+from wattshed.daemon.views import device_views
+from wattshed.model.text import counted
+from wattshed.model.type_names import short_type
+from wattshed.model.units import format_size
+
+_LOW_FREE_BYTES = 1 << 30
+
+
+class Finding(Struct, frozen=True):
+    topic: str
+    status: Literal["ok", "note", "problem"]
+    message: str
+
+
+async def doctor(upkeep: Upkeep, call: Call, request: requests.Doctor) -> object:
+    engine = call.engine
+    await engine.agent.refresh(fresh=True)
+    checks = _settings(engine, upkeep), _storage(engine), _devices(engine), _energy(engine)
+    return [finding for check in (*checks, _jobs(engine)) for finding in check]
+
+
+def _settings(engine: Engine, upkeep: Upkeep) -> Iterator[Finding]:
+    if upkeep.settings_fault:
+        yield Finding("settings", "problem", f"{upkeep.settings_fault} The last good ones hold.")
+    known = engine.state.cluster.nodes
+    for name in engine.settings.node:
+        if name not in known and name.split(".")[0] not in known:
+            message = f"[node.{name}] matches no machine. This one is {engine.agent.name}."
+            yield Finding("settings", "note", message)
+
+
+def _storage(engine: Engine) -> Iterator[Finding]:
+    path, free_bytes = engine.home.path, shutil.disk_usage(engine.home.path).free
+    if engine.store_fault or free_bytes < MIN_FREE_BYTES:
+        cause = engine.store_fault or f"the disk that holds {path} is full"
+        yield Finding("disk", "problem", f"{cause}. No job is accepted until there is room.")
+    else:
+        status: Literal["ok", "note"] = "ok" if free_bytes > _LOW_FREE_BYTES else "note"
+        yield Finding("disk", status, f"{path} has {format_size(free_bytes)} free.")
+    if on_network_filesystem(path):
+        message = f"{path} is on a network file system. Set WATTSHED_HOME to a local folder."
+        yield Finding("disk", "problem", message)
+
+
+def _devices(engine: Engine) -> Iterator[Finding]:
+    reading = engine.agent.reading
+    views = device_views(engine, everything=True)
+    gpus = [view for view in views if view["label"].startswith("gpu")]
+    if reading.driver_fault and reading.expects_gpus:
+        message = f"{reading.driver_fault.rstrip('.')}. Jobs that need a GPU wait until it works."
+        yield Finding("driver", "problem", message)
+    elif not gpus:
+        message = f"no GPU is in use, so jobs run on {counted(len(views), 'CPU slot')}."
+        yield Finding("devices", "ok", message)
+    for view in views:
+        name = f"{view['label']} ({short_type(view['type'])})"
+        if view["state"] == "quarantined":
+            yield Finding("devices", "problem", f"{name} is quarantined: {view['reason']}")
+        elif view["state"] == "outsider":
+            yield Finding("devices", "note", f"{name} is {view['reason']}. Jobs go round it.")
+        elif view["state"] == "drained":
+            yield Finding("devices", "note", f"{name} is drained. Undo that with: wattshed resume")
+        elif view in gpus:
+            yield Finding("devices", "ok", f"{name} is {view['state']}.")
+
+
+def _energy(engine: Engine) -> Iterator[Finding]:
+    reading = engine.agent.reading
+    for gpu in reading.gpus:
+        if gpu.energy_j is None and not gpu.fault:
+            message = f"gpu{gpu.index} reports neither energy nor power, so its joules are unknown."
+            yield Finding("energy", "note", message)
+    if reading.host.energy_j is None:
+        yield Finding("energy", "note", "without RAPL, CPU energy is estimated from CPU time.")
+    else:
+        yield Finding("energy", "ok", "CPU energy comes from RAPL, apportioned by CPU time.")
+    for hint in reading.hints:
+        yield Finding("hardware", "note", hint)
+
+
+def _jobs(engine: Engine) -> Iterator[Finding]:
+    state = engine.state
+    queued = (job for job in state.jobs.values() if job.id in state.ready)
+    if stuck := [job for job in queued if not state.usable.sites_for(job.needs)]:
+        first = f"job {stuck[0].id}: {waiting_for(state, stuck[0])}"
+        yield Finding("jobs", "note", f"{counted(len(stuck), 'job')} cannot start; {first}")

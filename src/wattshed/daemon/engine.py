@@ -1,0 +1,144 @@
+"""Carries out `control`'s instructions, in the order that makes a crash at any point harmless."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+
+from wattshed.config.home import Home
+from wattshed.config.settings import Settings
+from wattshed.control import events
+from wattshed.control.instructions import (
+    Adjust,
+    Forget,
+    Instruction,
+    Replan,
+    RunHook,
+    Save,
+    Start,
+    Stop,
+    Wake,
+)
+from wattshed.control.machine import Control
+from wattshed.daemon.planner import Planner
+from wattshed.model.job import Job
+from wattshed.node.agent import Agent
+from wattshed.store.database import Store, StoreError
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, home: Home, store: Store, settings: Settings, node_name: str) -> None:
+        self.home = home
+        self.store = store
+        self.control = Control(store.live_jobs())
+        self.state = self.control.state
+        self.agent = Agent(node_name, home, settings, self.dispatch)
+        self.planner = Planner(self.state, self.dispatch)
+        # Why the last save failed. While it is set, nothing new starts.
+        self.store_fault: str | None = None
+        self.on_saved: Callable[[list[Job]], None] = lambda jobs: None
+        self._unsaved: dict[int, Job] = {}
+        self._behind_save: list[Instruction] = []
+        self._flush_due = False
+        self._alarm: asyncio.TimerHandle | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.agent.settings
+
+    @property
+    def unsaved(self) -> Mapping[int, Job]:
+        return self._unsaved
+
+    async def begin(self) -> None:
+        self.configure(self.settings)
+        drained = self.store.fact("drained", frozenset[str]) or frozenset()
+        self.dispatch(events.Drained(time.time(), drained))
+        await self.agent.join()
+
+    def configure(self, settings: Settings) -> None:
+        self.agent.settings = settings
+        self.dispatch(events.Configured(time.time(), settings.goal, settings.max_slowdown))
+
+    def dispatch(self, event: events.Event) -> None:
+        instructions = self.control.handle(event)
+        for instruction in instructions:
+            if isinstance(instruction, Save):
+                self._unsaved[instruction.job.id] = instruction.job
+            else:
+                self._behind_save.append(instruction)
+        if instructions:
+            self.planner.forget_forecast()
+        if instructions and not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        """Save all that has changed in one transaction, then do what was waiting for that."""
+        self._flush_due = False
+        saved = self._save()
+        waiting, self._behind_save = self._behind_save, []
+        unstarted = set()
+        for instruction in waiting:
+            if saved or (
+                isinstance(instruction, Stop | Adjust) and instruction.key not in unstarted
+            ):
+                self._carry_out(instruction)
+            elif instruction not in self._behind_save[-1:]:
+                self._behind_save.append(instruction)
+                if isinstance(instruction, Start):
+                    unstarted.add(instruction.key)
+
+    def jobs(self, ids: list[int]) -> list[Job]:
+        """The jobs as they stand, in the order of their ids, whether in memory or on disk."""
+        known = {id: job for id in ids if (job := self.state.jobs.get(id) or self._unsaved.get(id))}
+        known |= {job.id: job for job in self.store.jobs(set(ids) - known.keys())}
+        return [known[id] for id in sorted(known)]
+
+    def close(self) -> None:
+        self._save()
+        self.planner.close()
+        self.agent.close()
+
+    def _save(self) -> bool:
+        jobs = list(self._unsaved.values())
+        try:
+            if jobs:
+                self.store.save(jobs)
+        except StoreError as error:
+            if self.store_fault is None:
+                logger.error("%s", error)
+            self.store_fault = str(error)
+        else:
+            self.store_fault = None
+            self._unsaved.clear()
+        self.on_saved(jobs)
+        return self.store_fault is None
+
+    def _carry_out(self, instruction: Instruction) -> None:
+        match instruction:
+            case Start():
+                self.agent.start(instruction, self.store.environment(instruction.job.environment))
+            case RunHook():
+                self.agent.run_hook(
+                    instruction, self.store.environment(instruction.job.environment)
+                )
+            case Adjust():
+                self.agent.adjust(instruction)
+            case Stop():
+                self.agent.stop(instruction)
+            case Forget():
+                self.agent.forget(instruction)
+            case Replan():
+                self.planner.request()
+            case Wake():
+                self._wake_at(instruction.at_s)
+
+    def _wake_at(self, at_s: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = asyncio.get_running_loop().call_later(
+            max(at_s - time.time(), 0.1), lambda: self.dispatch(events.Woken(time.time()))
+        )

@@ -1,0 +1,47 @@
+"""Why a job is where it is, in a few words."""
+
+from itertools import islice
+
+from wattshed.control.state import QueueState
+from wattshed.model.cluster import suits
+from wattshed.model.job import Job, Needs
+from wattshed.model.text import counted
+
+_STOPPING = {
+    "cancel": "being cancelled",
+    "preempt": "being stopped to save another job's deadline",
+    "trial": "its trial is ending",
+}
+
+
+def reason_of(state: QueueState, job: Job) -> str | None:
+    if attempt := job.live_attempt:
+        return _STOPPING.get(attempt.stopping or "")
+    if job.state != "queued":
+        return job.reason
+    waiting = waiting_for(state, job)
+    return f"{waiting} ({job.reason})" if job.reason else waiting
+
+
+def waiting_for(state: QueueState, job: Job) -> str:
+    if blockers := state.dependencies.blockers.get(job.id):
+        shown = ", ".join(map(str, sorted(islice(blockers, 3))))
+        more = f" and {len(blockers) - 3} more" if len(blockers) > 3 else ""
+        return f"waiting for job {shown}{more}"
+    cap = job.spec.max_running
+    if cap and state.running_in_group[job.spec.group] >= cap:
+        return f"its group runs at most {cap} at once"
+    needs = job.needs
+    if not state.usable.sites_for(needs):
+        return f"no device that it can use is in service: {_obstacle(state, needs)}"
+    wanted = counted(needs.device_count, "GPU" if needs.gpus else "CPU slot")
+    host = ["CPUs"] * bool(needs.gpus and needs.cpus) + ["memory"] * bool(needs.mem_bytes)
+    return f"waiting for {wanted}" + (f", with host {' and '.join(host)}" if host else "")
+
+
+def _obstacle(state: QueueState, needs: Needs) -> str:
+    for device in state.cluster.devices.values():
+        if suits(device, needs) and (obstacle := state.obstacle(device)):
+            return f"{device.label}: {obstacle}"
+    faults = (node.driver_fault for node in state.cluster.nodes.values())
+    return next(filter(None, faults), "see wattshed doctor")

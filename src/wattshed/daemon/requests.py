@@ -1,0 +1,102 @@
+"""What a client may ask. A request is one line of JSON, whose `op` names one of these."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from wattshed.model.job import JobSpec, State
+
+Word = Annotated[str, Meta(max_length=4096)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class Request(Struct, frozen=True, tag_field="op", tag=str.lower, kw_only=True):
+    pass
+
+
+class Selection(Request, frozen=True, kw_only=True):
+    """`jobs` holds ids, ranges, group names and "@"."""
+
+    jobs: tuple[Word, ...] = ()
+    mine: bool = False
+
+
+class Batch(Struct, frozen=True):
+    """One job or one grid. `place` says where the user wrote it, for errors."""
+
+    place: str
+    specs: Annotated[tuple[JobSpec, ...], Meta(min_length=1)]
+
+
+class Submit(Request, frozen=True, kw_only=True):
+    # Made by the client, so that a request that is sent again cannot queue its jobs again.
+    id: Word
+    batches: Annotated[tuple[Batch, ...], Meta(min_length=1)]
+    environment: dict[str, str]
+    dry_run: bool = False
+
+
+class List(Selection, frozen=True, kw_only=True):
+    all: bool = False
+    states: tuple[State, ...] = ()
+    # Leave out waiting jobs past this many, and say how many those were.
+    most_waiting: Annotated[int, Meta(ge=0)] | None = None
+
+
+class Show(Selection, frozen=True, kw_only=True):
+    pass
+
+
+class Wait(Selection, frozen=True, kw_only=True):
+    timeout_s: Seconds | None = None
+    until: Literal["ended", "started"] = "ended"
+
+
+class Cancel(Selection, frozen=True, kw_only=True):
+    pass
+
+
+class Hold(Selection, frozen=True, kw_only=True):
+    pass
+
+
+class Release(Selection, frozen=True, kw_only=True):
+    pass
+
+
+class Edit(Selection, frozen=True, kw_only=True):
+    # New values for fields of `JobSpec`. None restores a field's default.
+    fields: dict[str, Any] = {}
+
+
+class Retry(Selection, frozen=True, kw_only=True):
+    fields: dict[str, Any] = {}
+
+
+class Devices(Request, frozen=True, kw_only=True):
+    all: bool = False
+
+
+class Drain(Request, frozen=True, kw_only=True):
+    names: tuple[Word, ...] = ()
+    resume: bool = False
+
+
+class Prune(Request, frozen=True, kw_only=True):
+    older_than_s: Seconds | None = None
+
+
+class Doctor(Request, frozen=True, kw_only=True):
+    pass
+
+
+class Status(Request, frozen=True, kw_only=True):
+    pass
+
+
+class Groups(Request, frozen=True, kw_only=True):
+    pass
+
+
+class Shutdown(Request, frozen=True, kw_only=True):
+    pass

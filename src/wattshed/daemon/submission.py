@@ -1,0 +1,166 @@
+"""Accepting jobs: every one of a submission is checked and on disk before any id is given out."""
+
+import re
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from msgspec.structs import replace
+
+from wattshed.config.grid import MAX_JOBS
+from wattshed.control import events
+from wattshed.control.admission import resolve_needs
+from wattshed.daemon.call import Call
+from wattshed.daemon.requests import Batch, Submit
+from wattshed.daemon.selection import resolve
+from wattshed.daemon.views import JobViews
+from wattshed.model.errors import BadInputError, WattshedError, located
+from wattshed.model.job import Job, JobSpec
+from wattshed.model.text import quoted, unpack
+from wattshed.store.database import StoreError, environment_digest
+
+MAX_DEPENDENCIES = 1_000_000
+# Below this, a job's claim, log and exit record may not fit, so it is not accepted.
+MIN_FREE_BYTES = 1 << 20
+_CONTAINER_TOOLS = {"docker", "nerdctl", "docker-compose"}
+
+
+async def submit(call: Call, request: Submit) -> object:
+    engine = call.engine
+    if engine.agent.reading.gpus or engine.agent.reading.expects_gpus:
+        await engine.agent.refresh(fresh=True)
+    if (earlier := engine.store.submitted_by(request.id)) is not None:
+        return JobViews(engine).summaries(engine.jobs(list(earlier)))
+    jobs = _make_jobs(call, request)
+    if any(_starts_container(job.spec) for job in jobs):
+        call.warnings.append(
+            "a container that Docker starts is not the job's child, so it escapes cancel and GPU "
+            "assignment. docs/queue.md has a recipe that works."
+        )
+    if request.dry_run:
+        return [view | {"id": None} for view in JobViews(engine).summaries(jobs)]
+    _store(call, request, jobs)
+    enqueue(call, jobs)
+    return JobViews(engine).summaries(jobs)
+
+
+def enqueue(call: Call, jobs: Sequence[Job]) -> None:
+    """Hand stored jobs to `control`, with how the jobs that they wait for have ended."""
+    engine = call.engine
+    awaited = {id for job in jobs for id in job.after} - {job.id for job in jobs}
+    states = engine.store.states(awaited)
+    ended = {id: state for id, state in states.items() if state in ("failed", "cancelled", "lost")}
+    engine.dispatch(events.Submitted(time.time(), tuple(jobs), ended))
+    call.warnings += [f"job {job.id} is cancelled: {job.reason}." for job in jobs if job.ended][:5]
+
+
+def require_room(call: Call) -> None:
+    engine = call.engine
+    engine.flush()
+    if engine.store_fault or shutil.disk_usage(engine.home.path).free < MIN_FREE_BYTES:
+        raise refusal(engine.store_fault or f"the disk that holds {engine.home.path} is full")
+
+
+def refusal(cause: object) -> WattshedError:
+    return WattshedError(
+        f"nothing was queued: {cause}. Running jobs go on. Free some disk space and try again."
+    )
+
+
+def _store(call: Call, request: Submit, jobs: list[Job]) -> None:
+    require_room(call)
+    try:
+        call.engine.store.add(request.id, jobs, request.environment)
+    except StoreError as error:
+        raise refusal(error) from None
+
+
+def _make_jobs(call: Call, request: Submit) -> list[Job]:
+    if sum(len(batch.specs) for batch in request.batches) > MAX_JOBS:
+        raise BadInputError(f"that is more than the limit of {MAX_JOBS:,} jobs at once.")
+    check_packed([*request.environment, *request.environment.values()])
+    engine, now_s, digest = call.engine, time.time(), environment_digest(request.environment)
+    next_id = engine.store.next_id()
+    made: list[tuple[Batch, list[Job]]] = []
+    for batch in request.batches:
+        with located(batch.place):
+            specs = [_grouped(check_spec(spec), batch, next_id) for spec in batch.specs]
+            jobs = [
+                Job(id, spec, resolve_needs(spec, engine.state.cluster), call.user, now_s, digest)
+                for id, spec in enumerate(specs, start=next_id)
+            ]
+        made.append((batch, jobs))
+        next_id += len(jobs)
+    _link(call, made)
+    return [job for _, jobs in made for job in jobs]
+
+
+def _grouped(spec: JobSpec, batch: Batch, first_id: int) -> JobSpec:
+    """A grid is always a group, so that it can be named, capped and waited for."""
+    is_grid = len(batch.specs) > 1 or spec.max_running is not None
+    return replace(spec, group=f"grid-{first_id}") if is_grid and spec.group is None else spec
+
+
+def check_spec(spec: JobSpec) -> JobSpec:
+    texts = [spec.directory, spec.output or "", spec.on_end or "", *spec.command]
+    check_packed([*texts, *spec.variables, *spec.variables.values()])
+    if spec.interactive and (spec.restartable or spec.retries):
+        raise BadInputError("an interactive job cannot be restarted or retried.")
+    return spec
+
+
+def check_packed(texts: Iterable[str]) -> None:
+    for text in texts:
+        try:
+            if "\0" in text and b"\0" in unpack(text):
+                raise ValueError
+        except ValueError:
+            raise BadInputError(f"{quoted(text)} holds a NUL character.") from None
+
+
+def _link(call: Call, made: list[tuple[Batch, list[Job]]]) -> None:
+    """Resolve `after` and `after_any`. Names and groups in the same submission come first."""
+    named: dict[str | None, set[int]] = defaultdict(set)
+    for _, jobs in made if len(made) > 1 else ():
+        for job in jobs:
+            named[job.spec.name].add(job.id)
+            named[job.spec.group].add(job.id)
+
+    def ids_of(words: Sequence[str], own: set[int]) -> tuple[int, ...]:
+        queued = resolve(call.engine.store, call.user, (w for w in words if w not in named))
+        ids = {id for word in words for id in named.get(word, ())}.union(queued) - own
+        if words and not ids:
+            raise BadInputError("a job cannot wait for itself.")
+        return tuple(sorted(ids))
+
+    edges = 0
+    for batch, jobs in made:
+        own = {job.id for job in jobs}
+        with located(f"{batch.place}: after" if batch.place else "--after"):
+            after, after_any = ids_of(jobs[0].spec.after, own), ids_of(jobs[0].spec.after_any, own)
+            if (edges := edges + len(jobs) * (len(after) + len(after_any))) > MAX_DEPENDENCIES:
+                raise BadInputError(f"that is more than {MAX_DEPENDENCIES:,} dependencies at once.")
+        for job in jobs:
+            job.after, job.after_any = after, after_any
+    _refuse_cycles(made)
+
+
+def _refuse_cycles(made: list[tuple[Batch, list[Job]]]) -> None:
+    by_id = {job.id: (batch, job) for batch, jobs in made for job in jobs}
+    graph = {id: job.after + job.after_any for id, (_, job) in by_id.items()}
+    try:
+        TopologicalSorter({id: ids for id, ids in graph.items() if ids}).prepare()
+    except CycleError as error:
+        cycle = error.args[1]
+        names = " -> ".join(quoted(by_id[id][1].spec.name) for id in cycle[:10])
+        raise BadInputError(
+            f"{by_id[cycle[0]][0].place}: these jobs wait for each other: {names}."
+        ) from None
+
+
+def _starts_container(spec: JobSpec) -> bool:
+    words = re.split(r"[\s;&|(/]+", " ".join(spec.command[:50])[:10_000])
+    tools = [index for index, word in enumerate(words) if word in _CONTAINER_TOOLS]
+    return any({"run", "up"} & set(words[index + 1 : index + 6]) for index in tools)

@@ -1,0 +1,83 @@
+"""What the daemon does by the clock: watch the devices and settings, save, and prune."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+
+from wattshed.config.settings import read_settings
+from wattshed.daemon import requests
+from wattshed.daemon.call import Call
+from wattshed.daemon.engine import Engine
+from wattshed.model.errors import BadInputError
+from wattshed.node.orders import hook_log_path
+from wattshed.store.database import StoreError
+
+_TICK_S = 1.0
+_PRUNE_EVERY_S = 3600.0
+_PRUNE_AT_ONCE = 2000
+logger = logging.getLogger(__name__)
+
+
+class Upkeep:
+    def __init__(self, engine: Engine) -> None:
+        self.settings_fault: str | None = None
+        self._engine = engine
+        self._settings_stamp = self._stamp()
+        self._prune_at_s = time.monotonic()
+
+    async def run(self) -> None:
+        """Returns when the queue's folder has been removed from under it."""
+        engine = self._engine
+        while os.path.exists(engine.home.socket):
+            await asyncio.sleep(_TICK_S)
+            try:
+                await self._tick()
+            except Exception:
+                logger.exception("upkeep failed")
+
+    async def reload_settings(self) -> None:
+        if (stamp := self._stamp()) == self._settings_stamp:
+            return
+        self._settings_stamp = stamp
+        try:
+            self._engine.configure(read_settings(self._engine.home.config))
+            self.settings_fault = None
+        except BadInputError as error:
+            self.settings_fault = str(error)
+        await self._engine.agent.refresh()
+
+    async def prune(self, call: Call, request: requests.Prune) -> object:
+        return {"pruned": await self._prune(request.older_than_s)}
+
+    async def _tick(self) -> None:
+        await self.reload_settings()
+        await self._engine.agent.refresh()
+        if self._engine.store_fault:
+            self._engine.flush()
+        if time.monotonic() >= self._prune_at_s:
+            self._prune_at_s = time.monotonic() + _PRUNE_EVERY_S
+            with suppress(StoreError):
+                await self._prune(None)
+
+    async def _prune(self, older_than_s: float | None) -> int:
+        engine, count = self._engine, 0
+        age_s = engine.settings.keep_jobs_s if older_than_s is None else older_than_s
+        while ids := engine.store.prune(time.time() - age_s, _PRUNE_AT_ONCE):
+            count += len(ids)
+            for id in ids:
+                # A log that went to --output is the user's own, and stays.
+                own_log = os.path.join(engine.home.logs, f"{id}.log")
+                for path in (own_log, hook_log_path(engine.home, id)):
+                    with suppress(OSError):
+                        os.unlink(path)
+            await asyncio.sleep(0)
+        return count
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            status = os.stat(self._engine.home.config)
+        except OSError:
+            return None
+        return status.st_mtime_ns, status.st_size

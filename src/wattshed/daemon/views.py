@@ -1,0 +1,202 @@
+"""Jobs and devices as clients see them. `docs/reference.md` lists the keys, which never go away."""
+
+import time
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import Any
+
+from wattshed.daemon.engine import Engine
+from wattshed.daemon.reasons import reason_of
+from wattshed.model.deadlines import iso_time
+from wattshed.model.device import Device
+from wattshed.model.energy import Energy
+from wattshed.model.job import Attempt, GitState, Job
+from wattshed.model.plan import Slot, known
+from wattshed.model.readings import GpuReading
+from wattshed.model.text import legible
+from wattshed.node.folder import folder_of
+from wattshed.node.orders import log_path
+
+View = dict[str, Any]
+_NO_ENERGY = Energy()
+
+
+class JobViews:
+    """Views as of one moment."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._now_s = time.time()
+        self._iso = cache(iso_time)  # A sweep's jobs share their times.
+
+    def summaries(self, jobs: Iterable[Job]) -> list[View]:
+        return [self.summary(job) for job in jobs]
+
+    def summary(self, job: Job) -> View:
+        spec, iso = job.spec, self._iso
+        attempt = job.attempts[-1] if job.attempts and job.state not in ("queued", "held") else None
+        start_s, end_s = self._expected_s(job)
+        return {
+            "id": job.id,
+            "name": spec.name,
+            "group": spec.group,
+            "user": job.user,
+            "command": [legible(word) for word in spec.command],
+            "directory": legible(spec.directory),
+            "state": job.state,
+            "reason": reason_of(self._state, job),
+            "exit_code": job.exit_code,
+            "attempt": len(job.attempts),
+            "gpus": job.needs.gpus,
+            "priority": spec.priority,
+            "log_path": legible(log_path(self._engine.home, job)),
+            "submitted_at": iso(job.submitted_at_s),
+            "ended_at": iso(job.ended_at_s),
+            "deadline": iso(spec.deadline_s),
+            "deadline_met": _deadline_met(job, self._now_s),
+            "progress": self._progress(job),
+            "expected_start": iso(start_s),
+            "eta": iso(end_s),
+            "code_changed": _code_changed(spec.git, attempt),
+            **self._stay(attempt),
+            **_energy(job.energy if job.attempts else _NO_ENERGY),
+        }
+
+    def detail(self, job: Job) -> View:
+        spec = job.spec
+        attached = job.live_attempt and spec.interactive
+        return self.summary(job) | {
+            "gpu_types": spec.gpu_types,
+            "gpu_mem_bytes": job.needs.gpu_mem_bytes or None,
+            "cpus": job.needs.cpus or None,
+            "mem_bytes": spec.mem_bytes,
+            "expect_s": spec.expect_s,
+            "time_limit_s": spec.time_limit_s,
+            "grace_s": spec.effective_grace_s,
+            "retries": spec.retries,
+            "restartable": spec.restartable,
+            "interactive": spec.interactive,
+            "after": job.after,
+            "after_any": job.after_any,
+            "git": spec.git,
+            "attempts": [self._attempt(attempt) for attempt in job.attempts],
+            "socket": folder_of(self._engine.home.attempts, job.key).socket if attached else None,
+        }
+
+    def _attempt(self, attempt: Attempt) -> View:
+        outcome = attempt.outcome
+        return {
+            "attempt": attempt.number,
+            "ended_at": iso_time(outcome.ended_at_s) if outcome else None,
+            "exit_code": outcome.exit_code if outcome else None,
+            "signal": outcome.signal if outcome else None,
+            "stopped": outcome.stopped if outcome else None,
+            "cause": outcome.cause if outcome else None,
+            "cpu_s": attempt.usage.cpu_s,
+            "peak_gpu_memory_bytes": attempt.usage.peak_gpu_memory_bytes,
+            "git": attempt.git,
+            **self._stay(attempt),
+            **_energy(attempt.usage.energy),
+        }
+
+    def _stay(self, attempt: Attempt | None) -> View:
+        if attempt is None:
+            return _NO_STAY
+        devices = self._state.cluster.devices
+        until_s = attempt.outcome.ended_at_s if attempt.outcome else self._now_s
+        return {
+            "node": attempt.node,
+            "devices": attempt.devices,
+            "device_labels": [devices[id].label if id in devices else id for id in attempt.devices],
+            "device_types": attempt.device_types,
+            "started_at": iso_time(attempt.started_at_s),
+            "seconds": max(until_s - attempt.started_at_s, 0.0),
+            "limit_w": attempt.limit_w,
+        }
+
+    def _progress(self, job: Job) -> float | None:
+        return 1.0 if job.state == "done" else None
+
+    def _expected_s(self, job: Job) -> tuple[float | None, float | None]:
+        """When the job should start and end."""
+        if job.id in self._state.paces:
+            end_s = self._state.holding(job.id).end_s
+            return None, end_s if end_s is not None and end_s >= self._now_s else None
+        slot = self._slots.get(job.id) if job.state == "queued" else None
+        return (known(slot.start_s), known(slot.end_s)) if slot else (None, None)
+
+    @cached_property
+    def _slots(self) -> dict[int, Slot]:
+        return {slot.job: slot for slot in self._engine.planner.forecast().slots}
+
+
+_NO_STAY: View = {
+    "node": None,
+    "devices": (),
+    "device_labels": (),
+    "device_types": (),
+    "started_at": None,
+    "seconds": None,
+    "limit_w": None,
+}
+
+
+def device_views(engine: Engine, everything: bool = False) -> list[View]:
+    """A node's CPU slots are shown where it has no GPUs, and otherwise only while in use."""
+    state, readings = engine.state, {gpu.id: gpu for gpu in engine.agent.reading.gpus}
+    views = []
+    for node in state.cluster.nodes.values():
+        has_gpus = any(device.is_gpu for device in node.devices)
+        for device in node.devices:
+            if everything or device.is_gpu or not has_gpus or device.id in state.holder:
+                views.append(_device(engine, device, readings.get(device.id)))
+    return views
+
+
+def _device(engine: Engine, device: Device, gpu: GpuReading | None) -> View:
+    holder, obstacle = engine.state.holder.get(device.id), engine.state.obstacle(device)
+    if gpu and gpu.fault:
+        state = "quarantined"
+    elif obstacle:
+        state = "outsider" if device.obstacle else "drained"
+    else:
+        state = "free" if holder is None else "busy"
+    return {
+        "id": device.id,
+        "index": device.index,
+        "label": device.label,
+        "node": device.node,
+        "type": device.type,
+        "memory_bytes": device.memory_bytes,
+        "memory_used_bytes": gpu.memory_used_bytes if gpu else None,
+        "power_w": gpu.power_w if gpu else None,
+        "limit_w": gpu.limit_w if gpu else None,
+        "jobs": [] if holder is None else [holder],
+        "state": state,
+        "reason": device.obstacle,
+    }
+
+
+def _energy(energy: Energy) -> View:
+    return {
+        "energy_j": energy.total_j,
+        "gpu_energy_j": energy.gpu_j,
+        "cpu_energy_j": energy.cpu_j,
+        "energy_source": {"gpu": energy.gpu_source, "cpu": energy.cpu_source},
+    }
+
+
+def _deadline_met(job: Job, now_s: float) -> bool | None:
+    deadline_s = job.spec.deadline_s
+    if deadline_s is None:
+        return None
+    if job.ended_at_s is None:
+        return False if now_s > deadline_s else None
+    return job.state == "done" and job.ended_at_s <= deadline_s
+
+
+def _code_changed(submitted: GitState | None, attempt: Attempt | None) -> bool | None:
+    if submitted is None or attempt is None or attempt.git is None:
+        return None
+    return (submitted.commit, submitted.changes) != (attempt.git.commit, attempt.git.changes)

@@ -1,0 +1,47 @@
+"""Holding a request open until its jobs have started or ended."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Literal
+
+from wattshed.daemon import requests
+from wattshed.daemon.call import Call
+from wattshed.daemon.selection import select_ids
+from wattshed.daemon.views import JobViews
+from wattshed.model.job import Job
+
+
+class _Waiter:
+    def __init__(self, ids: Iterable[int], until: Literal["ended", "started"]) -> None:
+        self.pending = set(ids)
+        self.until = until
+        self.done = asyncio.Event()
+
+    def notice(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.ended or (self.until == "started" and job.live_attempt):
+                self.pending.discard(job.id)
+        if not self.pending:
+            self.done.set()
+
+
+class Waiters:
+    def __init__(self) -> None:
+        self._waiters: set[_Waiter] = set()
+
+    def notice(self, jobs: list[Job]) -> None:
+        for waiter in self._waiters:
+            waiter.notice(jobs)
+
+    async def wait(self, call: Call, request: requests.Wait) -> object:
+        engine, ids = call.engine, select_ids(call, request)
+        waiter = _Waiter(engine.state.jobs.keys() & ids, request.until)
+        waiter.notice([engine.state.jobs[id] for id in waiter.pending])
+        self._waiters.add(waiter)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(waiter.done.wait(), request.timeout_s)
+        finally:
+            self._waiters.discard(waiter)
+        return JobViews(engine).summaries(engine.jobs(ids))

@@ -1,0 +1,1 @@
+"""Samples and history in, profiles out. No I/O and no clock."""

@@ -1,0 +1,99 @@
+"""The devices of all nodes, and the places among them where a job could run."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from msgspec import Struct
+
+from wattshed.model.device import Device, Node
+from wattshed.model.gpu_specs import find_gpu
+from wattshed.model.job import Needs
+from wattshed.model.type_names import type_matches
+
+
+class Site(Struct, frozen=True, eq=False):
+    """Devices on one node, any of which would serve a job. A pool is a site of equal devices."""
+
+    node: str
+    devices: tuple[str, ...]
+    # One device of each sort that the site holds.
+    sorts: tuple[Device, ...]
+
+    @property
+    def name(self) -> str:
+        return self.devices[0]
+
+
+class Cluster:
+    """An unchanging view of some nodes, which remembers the answers that it has worked out."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = {node.name: node for node in nodes}
+        self.devices = {each.id: each for node in self.nodes.values() for each in node.devices}
+        ordered = sorted(self.devices.values(), key=_sort_of)
+        pools = (_site(list(members)) for _, members in groupby(ordered, key=_sort_of))
+        self.pools = sorted(pools, key=lambda pool: -_rough_speed(pool.sorts[0]))
+        self.pool_of = {device: pool for pool in self.pools for device in pool.devices}
+        self._sites: dict[Needs, tuple[Site, ...]] = {}
+
+    def sites_for(self, needs: Needs) -> tuple[Site, ...]:
+        """Where the job fits once others have left: pools, the fastest first, then mixed sites."""
+        if needs not in self._sites:
+            self._sites[needs] = tuple(self._find_sites(needs))
+        return self._sites[needs]
+
+    def _find_sites(self, needs: Needs) -> Iterable[Site]:
+        by_node: dict[str, list[Site]] = {}
+        for pool in self.pools:
+            members = [d for id in pool.devices if suits(d := self.devices[id], needs)]
+            if members and has_room(self.nodes[pool.node], needs):
+                site = pool if len(members) == len(pool.devices) else _site(members)
+                by_node.setdefault(pool.node, []).append(site)
+                if len(members) >= needs.device_count:
+                    yield site
+        if needs.gpus > 1:
+            for sites in by_node.values():
+                yield from self._mixed_sites(sites, needs)
+
+    def _mixed_sites(self, sites: list[Site], needs: Needs) -> Iterable[Site]:
+        mixable: dict[str, list[Site]] = {}
+        for site in sites:
+            sort = site.sorts[0]
+            # No framework drives two makers' cards from one process.
+            mixable.setdefault(sort.type if needs.same_type else sort.vendor, []).append(site)
+        for parts in mixable.values():
+            members = [self.devices[id] for part in parts for id in part.devices]
+            if len(parts) > 1 and len(members) >= needs.gpus:
+                yield _site(members)
+
+
+def suits(device: Device, needs: Needs) -> bool:
+    if needs.node not in (None, device.node) or device.is_gpu != (needs.gpus > 0):
+        return False
+    if needs.gpus > 1 and device.is_slice:  # CUDA shows a process only one MIG slice.
+        return False
+    if needs.devices and device.id not in needs.devices:
+        return False
+    if needs.gpu_types and not any(type_matches(name, device.type) for name in needs.gpu_types):
+        return False
+    return device.memory_bytes is None or device.memory_bytes >= needs.gpu_mem_bytes
+
+
+def has_room(node: Node, needs: Needs) -> bool:
+    return (node.cpus is None or needs.cpus <= node.cpus) and (
+        node.memory_bytes is None or needs.mem_bytes <= node.memory_bytes
+    )
+
+
+def _sort_of(device: Device) -> tuple[str, str, int, float, tuple[float, ...]]:
+    return device.node, device.type, device.memory_bytes or 0, device.idle_w or 0, device.limits_w
+
+
+def _site(members: list[Device]) -> Site:
+    sorts = {_sort_of(device): device for device in reversed(members)}
+    return Site(members[0].node, tuple(device.id for device in members), tuple(sorts.values()))
+
+
+def _rough_speed(device: Device) -> float:
+    spec = None if device.is_slice else find_gpu(device.type)
+    return spec.fp16_flop_per_s * spec.bandwidth_bytes_per_s if spec else 0.0

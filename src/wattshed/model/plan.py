@@ -1,0 +1,129 @@
+"""What the planner is told, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from wattshed.model.cluster import Cluster
+from wattshed.model.job import Goal, Needs
+from wattshed.model.profile import Profile
+
+# The planner's run time for a job that nothing is known about: longer than any real one, so a time
+# that depends on it can be told from a time that does not.
+UNKNOWN_S = 1e10
+
+
+class Demand(Struct, frozen=True):
+    """A job as the planner sees it. With a profile, it runs only on the types that are in it."""
+
+    job: int
+    needs: Needs
+    submitted_at_s: float
+    # Its own, or an earlier one that a job waiting for it implies.
+    deadline_s: float | None = None
+    priority: int = 0
+    goal: Goal = "balanced"
+    max_slowdown: float = 0.1
+    restartable: bool = False
+    profile: Profile | None = None
+    # The share of the profile's work that is still to do.
+    left: float = 1.0
+    # Jobs that must end first.
+    after: tuple[int, ...] = ()
+
+    @property
+    def work(self) -> float:
+        return self.profile.work * self.left if self.profile else 0.0
+
+
+class Holding(Struct, frozen=True):
+    """A running job. Its demand's `left` is as of `at_s`, and `end_s` is at its present limit."""
+
+    demand: Demand
+    node: str
+    devices: tuple[str, ...]
+    started_at_s: float
+    at_s: float
+    end_s: float | None = None
+    sigma: float = 0.0
+    limit_w: float | None = None
+    # The seconds that power limits may still add to the rest of its run. None: leave its limit.
+    allowance_s: float | None = None
+    stopping: bool = False
+
+
+class Choice(Struct, frozen=True):
+    """Where the search wants a waiting job. `pool` is the name of a pool."""
+
+    job: int
+    pool: str
+    limit_w: float | None = None
+    # It is kept back until then, though a device may be free sooner.
+    not_before_s: float = 0.0
+
+
+class Slot(Struct, frozen=True):
+    """One job's stay on some devices. `why` says why it starts then and there."""
+
+    job: int
+    node: str
+    devices: tuple[str, ...]
+    start_s: float
+    end_s: float
+    limit_w: float | None = None
+    energy_j: float | None = None
+    why: str = ""
+
+
+class Plan(Struct, frozen=True):
+    at_s: float = 0.0
+    # Those that start at `at_s` are to be started. The rest are a forecast.
+    slots: tuple[Slot, ...] = ()
+    # New power limits for running jobs. None is the limit that was found.
+    limits_w: Mapping[int, float | None] = {}
+    preempt: tuple[int, ...] = ()
+    # When to plan again if nothing else has happened.
+    review_at_s: float | None = None
+    # What the next plan starts from: the search's order, and the latest end that each job was
+    # promised when it first passed up a free device.
+    choices: tuple[Choice, ...] = ()
+    promises_s: Mapping[int, float] = {}
+
+    @property
+    def starts(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.start_s <= self.at_s]
+
+
+class Arrival(Struct, frozen=True):
+    """A job with a deadline that came lately: a sample of the urgent work to expect."""
+
+    at_s: float
+    gpus: int
+    run_s: float
+    slack_s: float
+
+
+class Snapshot(Struct, frozen=True):
+    """`cluster` holds only the devices that may take a job, now or once their job ends."""
+
+    now_s: float
+    cluster: Cluster
+    running: Sequence[Holding] = ()
+    waiting: Sequence[Demand] = ()
+    # Jobs that cannot start before others end. Given only when a forecast is wanted.
+    blocked: Sequence[Demand] = ()
+    # Whether to place every job, or only enough of them to know what starts now.
+    forecast: bool = False
+    arrivals: Sequence[Arrival] = ()
+    previous: Plan = Plan()
+
+
+class Budget(Struct, frozen=True):
+    """When a search stops: after so many moves, or so many seconds by the caller's clock."""
+
+    iterations: int | None = None
+    seconds: float | None = None
+
+
+def known(time_s: float) -> float | None:
+    return time_s if time_s < UNKNOWN_S else None

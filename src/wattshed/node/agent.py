@@ -1,0 +1,118 @@
+"""This machine, as `control` knows it: instructions in, events out."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from wattshed.config.home import Home
+from wattshed.config.settings import Settings
+from wattshed.control import events
+from wattshed.control.instructions import Adjust, Forget, RunHook, Start, Stop
+from wattshed.metering.link import MeterLink
+from wattshed.model.device import Node
+from wattshed.model.errors import WattshedError
+from wattshed.model.job import AttemptKey
+from wattshed.model.readings import Reading
+from wattshed.node.folder import folder_of, keys_in
+from wattshed.node.inventory import describe_node
+from wattshed.node.messages import Claim, Halt, Report, Steer
+from wattshed.node.orders import hook_order, job_order
+from wattshed.node.tether import Launcher, Tether
+
+_FIRST_READING_TIMEOUT_S = 60.0
+_METER_TIMEOUT_S = 15.0
+
+
+class Agent:
+    """Every instruction is keyed by attempt, and may come twice."""
+
+    reading: Reading
+
+    def __init__(
+        self, name: str, home: Home, settings: Settings, emit: Callable[[events.Event], None]
+    ) -> None:
+        self.name = name
+        self.settings = settings
+        self._home = home
+        self._emit = emit
+        self._meter = MeterLink(home.meter)
+        self._meter_turn = asyncio.Lock()
+        self._launcher = Launcher()
+        self._tethers: dict[AttemptKey, Tether] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._node: Node | None = None
+
+    async def join(self) -> None:
+        reading = await asyncio.to_thread(self._meter.read, True, _FIRST_READING_TIMEOUT_S)
+        if reading is None:
+            raise WattshedError(f"the meter did not start. See {self._home.meter}/meter.log.")
+        self.reading, self._node = reading, describe_node(self.name, reading, self.settings)
+        self._emit(events.NodeJoined(time.time(), self._node, tuple(keys_in(self._home.attempts))))
+        self._publish()
+
+    async def refresh(self, fresh: bool = False) -> None:
+        """Look at the devices again, and report any change."""
+        async with self._meter_turn:
+            reading = await asyncio.to_thread(self._meter.read, fresh, _METER_TIMEOUT_S)
+        self.reading = reading or self.reading
+        self._publish()
+
+    def start(self, start: Start, environment: Mapping[str, str]) -> None:
+        by_id = {gpu.id: gpu for gpu in self.reading.gpus}
+        gpus = [by_id[device] for device in start.devices if device in by_id]
+        order = job_order(
+            self._home, self.settings, start.job, environment, gpus, self.reading.gpus
+        )
+        self._tether(start.key).order = order
+
+    def run_hook(self, run: RunHook, environment: Mapping[str, str]) -> None:
+        order = hook_order(self._home, self.settings, run.job, run.hook, environment)
+        self._tether(run.key).order = order
+
+    def adjust(self, adjust: Adjust) -> None:
+        if tether := self._tethers.get(adjust.key):
+            tether.send(Steer(adjust.limit_w, adjust.time_limit_s))
+
+    def stop(self, stop: Stop) -> None:
+        self._tether(stop.key).send(Halt(stop.reason))
+
+    def forget(self, forget: Forget) -> None:
+        folder_of(self._home.attempts, forget.key).discard()
+
+    def close(self) -> None:
+        """Let go of the supervisors, which run on."""
+        for task in self._tasks:
+            task.cancel()
+        self._launcher.close()
+
+    def _tether(self, key: AttemptKey) -> Tether:
+        if key not in self._tethers:
+            folder = folder_of(self._home.attempts, key)
+            self._tethers[key] = Tether(folder, self._launcher, partial(self._reported, key))
+            task = asyncio.create_task(self._follow(key))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return self._tethers[key]
+
+    async def _follow(self, key: AttemptKey) -> None:
+        record = await self._tethers[key].follow()
+        if self.reading.gpus:
+            # Something may still be on its GPUs, such as a container that it started.
+            await self.refresh(fresh=True)
+        del self._tethers[key]
+        self._publish()
+        self._emit(events.Exited(time.time(), self.name, key, record.outcome, record.usage))
+
+    def _reported(self, key: AttemptKey, report: Report) -> None:
+        if isinstance(report, Claim):
+            self._emit(events.Started(time.time(), key, report.git))
+        else:
+            self._emit(events.Sampled(time.time(), key, report.sample))
+
+    def _publish(self) -> None:
+        held = {gpu for each in self._tethers.values() if each.order for gpu in each.order.gpus}
+        node = describe_node(self.name, self.reading, self.settings, held)
+        if node != self._node:
+            self._node = node
+            self._emit(events.NodeChanged(time.time(), node))

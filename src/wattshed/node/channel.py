@@ -1,0 +1,45 @@
+"""One connection to a supervisor, read and written without ever blocking the job's output."""
+
+import os
+import socket
+from contextlib import suppress
+
+import msgspec
+
+from wattshed.node.messages import COMMANDS, Command, Report, line_of
+
+_READ_BYTES = 1 << 16
+_MAX_UNSENT_BYTES = 1 << 16
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self.descriptors: list[int] = []
+        self.open = True
+        self._unread = self._unsent = b""
+
+    def receive(self) -> list[Command]:
+        """Read once, and return the commands that are now whole."""
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self.connection, _READ_BYTES, 3)
+        except OSError:
+            data, descriptors = b"", []
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self.descriptors += descriptors
+        self.open = bool(data)
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        commands = []
+        for line in lines:
+            with suppress(msgspec.DecodeError):  # A newer agent may know more commands.
+                commands.append(COMMANDS.decode(line))
+        return commands
+
+    def send(self, report: Report) -> None:
+        """A reader that has stopped reading misses reports."""
+        if len(self._unsent) < _MAX_UNSENT_BYTES:
+            self._unsent += line_of(report)
+        with suppress(OSError):
+            sent = self.connection.send(self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._unsent = self._unsent[sent:]

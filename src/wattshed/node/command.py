@@ -1,0 +1,83 @@
+"""Starting a job's command, and reading how it ended."""
+
+import fcntl
+import os
+import signal
+import struct
+import subprocess
+import termios
+from collections.abc import Sequence
+
+from wattshed.model.text import unpack
+from wattshed.node.messages import Order
+from wattshed.node.screen import COLUMNS, ROWS
+
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+class StartError(Exception):
+    def __init__(self, detail: str, exit_code: int = _NOT_EXECUTABLE) -> None:
+        super().__init__(detail)
+        self.exit_code = exit_code
+
+
+def open_terminal() -> tuple[int, int]:
+    """A terminal for output alone: our end, and the job's. Bars draw only on one with a size."""
+    ours, theirs = os.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
+    modes = termios.tcgetattr(theirs)
+    modes[1] &= ~termios.OPOST
+    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    # A prompt or pager that finds no input turns to standard error for its keys. Let that fail.
+    write_only = os.open(os.ttyname(theirs), os.O_WRONLY | os.O_NOCTTY)
+    os.fchmod(theirs, 0o200)
+    os.close(theirs)
+    os.set_blocking(ours, False)
+    return ours, write_only
+
+
+def environment_of(order: Order, port: int | None) -> dict[bytes, bytes]:
+    environment = {unpack(name): unpack(value) for name, value in order.environment.items()}
+    if port is not None:
+        # torchrun ignores the first and obeys the second.
+        environment |= dict.fromkeys((b"MASTER_PORT", b"PET_MASTER_PORT"), b"%d" % port)
+    return environment
+
+
+def start_command(
+    order: Order, environment: dict[bytes, bytes], streams: Sequence[int]
+) -> "subprocess.Popen[bytes]":
+    """Start it in a session of its own. Only an interactive job gets a controlling terminal."""
+    command = [unpack(word) for word in order.command]
+    directory = unpack(order.directory)
+    takes_terminal = order.interactive and os.isatty(streams[0])
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            cwd=directory,
+            env=environment,
+            umask=order.umask,
+            start_new_session=True,
+            preexec_fn=_take_terminal if takes_terminal else None,
+        )
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        what = "enter its directory" if not os.access(directory, os.X_OK) else "start its command"
+        why = error.strerror if isinstance(error, OSError) else error
+        code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        raise StartError(f"could not {what}: {why}", code) from None
+
+
+def decode_status(status: int) -> tuple[int, str | None]:
+    """A wait status as an exit code, and the name of the signal if one ended the process."""
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return code, None
+    names = {each.value: each.name for each in signal.Signals}
+    return 128 - code, names.get(-code, f"signal {-code}")
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -1,0 +1,83 @@
+"""An attempt's folder, which tells its whole story to a daemon that was not there.
+
+With an exit record, it has ended. With its lock taken, it has a supervisor. With a claim and
+neither of those, it was lost. With nothing, it has not started.
+"""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from wattshed.host.files import sync_folder, write_atomically
+from wattshed.model.job import AttemptKey
+from wattshed.node.messages import Claim, ExitRecord, Status
+
+T = TypeVar("T")
+_DISCARDED = ".gone"
+
+
+class AttemptFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.lock = os.path.join(path, "lock")
+        self.socket = os.path.join(path, "supervisor.sock")
+        self.progress = os.path.join(path, "progress")
+        self._claim = os.path.join(path, "claim.json")
+        self._status = os.path.join(path, "status.json")
+        self._exit = os.path.join(path, "exit.json")
+
+    def claim(self) -> Claim | None:
+        return _read(self._claim, Claim)
+
+    def is_claimed(self) -> bool:
+        return os.path.exists(self._claim)
+
+    def status(self) -> Status | None:
+        return _read(self._status, Status)
+
+    def exit_record(self) -> ExitRecord | None:
+        return _read(self._exit, ExitRecord)
+
+    def write_claim(self, claim: Claim) -> None:
+        write_atomically(self._claim, msgspec.json.encode(claim))
+        sync_folder(os.path.dirname(self.path))
+
+    def write_status(self, status: Status) -> None:
+        """Kept so that a lost attempt still has most of its joules."""
+        with suppress(OSError):
+            write_atomically(self._status, msgspec.json.encode(status), durable=False)
+
+    def write_exit_record(self, record: ExitRecord) -> None:
+        write_atomically(self._exit, msgspec.json.encode(record))
+
+    def discard(self) -> None:
+        """Remove it in one step: a supervisor that comes late must never see it half empty."""
+        with suppress(OSError):
+            os.rename(self.path, self.path + _DISCARDED)
+        shutil.rmtree(self.path + _DISCARDED, ignore_errors=True)
+
+
+def folder_of(root: str, key: AttemptKey) -> AttemptFolder:
+    return AttemptFolder(os.path.join(root, str(key)))
+
+
+def keys_in(root: str) -> list[AttemptKey]:
+    keys = []
+    for name in sorted(os.listdir(root)):
+        if match := re.fullmatch(r"(\d+)\.(\d+)(\.hook)?", name):
+            keys.append(AttemptKey(int(match[1]), int(match[2]), bool(match[3])))
+        elif name.endswith(_DISCARDED):
+            shutil.rmtree(os.path.join(root, name), ignore_errors=True)
+    return keys
+
+
+def _read(path: str, kind: type[T]) -> T | None:
+    try:
+        with open(path, "rb") as file:
+            return msgspec.json.decode(file.read(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None

@@ -1,0 +1,69 @@
+"""From the meter's reading and the settings to the node that `control` sees."""
+
+import os
+from collections.abc import Collection
+
+from wattshed.config.settings import NodeSettings, Settings
+from wattshed.model.device import CPU_TYPE, Device, Node
+from wattshed.model.readings import GpuProcess, GpuReading, Reading
+from wattshed.model.units import format_size
+
+_DISPLAY_SERVERS = frozenset(
+    {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_x11", "kwin_wayland", "plasmashell", "sway"}
+    | {"Hyprland", "weston", "mutter", "gnome-remote-desktop-daemon", "nvidia-cuda-mps-server"}
+)
+# Where processes cannot be listed, as in a container, so much memory in use means an outsider.
+_UNEXPLAINED_BYTES = 1 << 30
+_UNEXPLAINED_SHARE = 0.1
+OUTSIDER = "in use outside the queue"
+
+
+def describe_node(
+    name: str, reading: Reading, settings: Settings, held: Collection[str] = ()
+) -> Node:
+    """`held` names the GPUs that our own jobs are on."""
+    own = settings.of_node(name)
+    gpus = [
+        Device(
+            gpu.id,
+            name,
+            gpu.name,
+            gpu.index,
+            gpu.memory_bytes,
+            gpu.vendor,
+            obstacle=gpu.fault or (None if gpu.id in held else outsider_on(gpu, own)),
+        )
+        for gpu in reading.gpus
+        if not _excluded(gpu, own)
+    ]
+    cpus = settings.cpu_slots or len(os.sched_getaffinity(0))
+    slots = [Device(f"{name}/cpu{index}", name, CPU_TYPE, index) for index in range(cpus)]
+    blind = reading.expects_gpus and not reading.gpus
+    return Node(
+        name,
+        (*gpus, *slots),
+        cpus,
+        settings.memory_bytes(name) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        own.budget_w,
+        (reading.driver_fault or "the driver shows no GPU") if blind else None,
+    )
+
+
+def outsider_on(gpu: GpuReading, settings: NodeSettings) -> str | None:
+    for process in gpu.processes or ():
+        if not ignored(process, settings):
+            return f"{OUTSIDER} by {process.name or 'a process'} (pid {process.pid})"
+    threshold = max(_UNEXPLAINED_BYTES, (gpu.memory_bytes or 0) * _UNEXPLAINED_SHARE)
+    if not gpu.processes and (gpu.memory_used_bytes or 0) > threshold:
+        return f"{OUTSIDER}: {format_size(gpu.memory_used_bytes)} of its memory is taken"
+    return None
+
+
+def ignored(process: GpuProcess, settings: NodeSettings) -> bool:
+    name = os.path.basename(process.name or "")
+    return process.graphics or name in _DISPLAY_SERVERS or name in settings.ignore_processes
+
+
+def _excluded(gpu: GpuReading, settings: NodeSettings) -> bool:
+    names = {str(gpu.index), gpu.id, gpu.board_id}
+    return any(str(entry) in names for entry in settings.exclude_devices)

@@ -1,0 +1,62 @@
+"""The program that forks supervisors.
+
+A fork takes a millisecond where starting Python takes forty, and supervisors share its memory.
+Everything that they need is imported by now, so an upgrade cannot change one in mid-job.
+Its input is a socket. Each message names an attempt's folder and carries a connection to the agent.
+"""
+
+import ctypes  # noqa: F401
+import gc
+import os
+import signal
+import socket
+import traceback
+import zlib  # noqa: F401
+
+from wattshed.host.programs import set_process_name
+from wattshed.node.custody import take_charge
+from wattshed.node.folder import AttemptFolder
+
+_MAX_PATH_BYTES = 8192
+
+
+def main() -> None:
+    set_process_name("wattshed-launch")
+    requests = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _reset_signals()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps for us.
+    gc.freeze()
+    while True:
+        path, descriptors, _, _ = socket.recv_fds(requests, _MAX_PATH_BYTES, 1)
+        if not descriptors:
+            return
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                requests.close()
+                _supervise(AttemptFolder(os.fsdecode(path)), connection)
+
+
+def _supervise(folder: AttemptFolder, connection: socket.socket) -> None:
+    try:
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        set_process_name("wattshed-job")
+        connection.set_inheritable(False)
+        take_charge(folder, connection)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _reset_signals() -> None:
+    """Signals that the daemon's starter ignored or blocked would stay so in every job."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
+if __name__ == "__main__":
+    main()

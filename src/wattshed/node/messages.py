@@ -1,0 +1,75 @@
+"""What passes between a node's agent and a supervisor, one JSON object to a line.
+
+A supervisor outlives an upgrade of the agent, so a field may be added but never changed.
+"""
+
+import msgspec
+from msgspec import Struct
+
+from wattshed.model.job import GitState, Outcome, StopReason, Usage
+from wattshed.model.sample import Sample
+
+
+class Order(Struct, frozen=True, tag=True):
+    """Run this. Arguments, paths and variables are packed."""
+
+    command: tuple[str, ...]
+    directory: str
+    environment: dict[str, str]
+    umask: int
+    log_path: str
+    log_limit_bytes: int
+    grace_s: float
+    time_limit_s: float | None = None
+    # A line for the log, where this attempt adds to an earlier one's.
+    heading: str | None = None
+    private_log: bool = True
+    records_git: bool = False
+    interactive: bool = False
+    # None for a command that is not metered.
+    meter_folder: str | None = None
+    gpus: tuple[str, ...] = ()
+    progress_pattern: str | None = None
+
+
+class Halt(Struct, frozen=True, tag=True):
+    reason: StopReason
+
+
+class Steer(Struct, frozen=True, tag=True):
+    limit_w: float | None
+    time_limit_s: float | None
+
+
+class Attach(Struct, frozen=True, tag=True):
+    """From `wattshed shell`, with three descriptors for the job's input, output and errors."""
+
+
+class Claim(Struct, frozen=True, tag=True):
+    """On disk before the command starts, so that it can never start twice."""
+
+    boot_id: str
+    grace_s: float
+    git: GitState | None = None
+    version: int = 1
+
+
+class Status(Struct, frozen=True, tag=True):
+    sample: Sample
+    version: int = 1
+
+
+class ExitRecord(Struct, frozen=True):
+    outcome: Outcome
+    usage: Usage = Usage()
+    version: int = 1
+
+
+Command = Order | Halt | Steer | Attach
+Report = Claim | Status
+COMMANDS: msgspec.json.Decoder[Command] = msgspec.json.Decoder(Command)
+REPORTS: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
+
+
+def line_of(message: Command | Report) -> bytes:
+    return msgspec.json.encode(message) + b"\n"

@@ -1,0 +1,115 @@
+"""The agent's hold on one attempt's supervisor, kept up until the attempt has an exit record."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from wattshed.host import sockets
+from wattshed.host.files import try_lock
+from wattshed.host.programs import python_command, start_detached
+from wattshed.node.folder import AttemptFolder
+from wattshed.node.messages import REPORTS, ExitRecord, Halt, Order, Report, Steer, line_of
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 1.0
+_IDLE_S = 5.0
+logger = logging.getLogger(__name__)
+
+
+class Launcher:
+    """Starts the program that forks supervisors when one is wanted, and lets it go when idle."""
+
+    def __init__(self) -> None:
+        self._requests: socket.socket | None = None
+        self._idle: asyncio.TimerHandle | None = None
+
+    def launch(self, folder: AttemptFolder) -> socket.socket:
+        """A connection to a new supervisor for the attempt."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._connected(), [os.fsencode(folder.path)], [theirs.fileno()])
+            except OSError:
+                ours.close()
+                self.close()
+                raise
+        if self._idle:
+            self._idle.cancel()
+        self._idle = asyncio.get_running_loop().call_later(_IDLE_S, self.close)
+        return ours
+
+    def close(self) -> None:
+        if self._requests:
+            self._requests.close()
+            self._requests = None
+
+    def _connected(self) -> socket.socket:
+        if self._requests is None:
+            self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            self._requests.setblocking(False)
+            with theirs:
+                start_detached(python_command("wattshed.node.launcher"), {0: theirs.fileno(), 2: 2})
+        return self._requests
+
+
+class Tether:
+    def __init__(
+        self, folder: AttemptFolder, launcher: Launcher, report: Callable[[Report], None]
+    ) -> None:
+        self.order: Order | None = None
+        self._folder = folder
+        self._launcher = launcher
+        self._report = report
+        # The latest command of each kind, said again to whichever supervisor we next reach.
+        self._standing: dict[type, Halt | Steer] = {}
+        self._writer: asyncio.StreamWriter | None = None
+
+    def send(self, command: Halt | Steer) -> None:
+        self._standing[type(command)] = command
+        if self._writer:
+            self._writer.write(line_of(command))
+
+    async def follow(self) -> ExitRecord:
+        pause_s = _FIRST_PAUSE_S
+        while (record := self._folder.exit_record()) is None:
+            try:
+                if reached := self._reach():
+                    await self._converse(*reached)
+            except OSError as error:
+                logger.warning("%s: %s", self._folder.path, error)
+            if record := self._folder.exit_record():
+                break
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)
+        if claim := self._folder.claim():
+            self._report(claim)
+        return record
+
+    def _reach(self) -> tuple[socket.socket, bytes] | None:
+        """A connection to the supervisor, which is started if there is none, and its greeting."""
+        with suppress(FileNotFoundError, ConnectionRefusedError, BlockingIOError):
+            return sockets.connect(self._folder.socket, timeout_s=0), b""
+        os.makedirs(self._folder.path, mode=0o700, exist_ok=True)
+        lock = try_lock(self._folder.lock)
+        if lock is None:
+            return None
+        os.close(lock)
+        first = self._standing.get(Halt) or self.order or Halt("cancel")
+        return self._launcher.launch(self._folder), line_of(first)
+
+    async def _converse(self, connection: socket.socket, greeting: bytes) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        writer.write(greeting + b"".join(map(line_of, self._standing.values())))
+        self._writer = writer
+        try:
+            with suppress(ConnectionError):
+                async for line in reader:
+                    with suppress(msgspec.DecodeError):
+                        self._report(REPORTS.decode(line))
+        finally:
+            self._writer = None
+            writer.close()

@@ -1,0 +1,60 @@
+"""What a profile says about one job on one site."""
+
+from msgspec import Struct
+
+from wattshed.model.cluster import Site
+from wattshed.model.device import Device
+from wattshed.model.plan import UNKNOWN_S, Demand, Holding
+from wattshed.model.profile import Curve, Point
+
+_LEAST_REMAINING_S = 1e-3
+
+
+class Run(Struct, frozen=True):
+    seconds: float
+    energy_j: float | None = None
+    sigma: float = 0.0
+
+
+def run_on(demand: Demand, site: Site, limit_w: float | None = None) -> Run | None:
+    """The job's run on `site`, at the pace of its slowest device. None if it cannot run there."""
+    if demand.profile is None:
+        return Run(UNKNOWN_S)
+    slowest = None
+    for device in site.sorts:
+        curve = curve_on(demand, device)
+        if curve is None:
+            return None
+        point = point_at(curve, limit_w)
+        seconds = demand.work / point.speed
+        if slowest is None or seconds > slowest.seconds:
+            watts = None if point.power_w is None else point.power_w * demand.needs.device_count
+            slowest = Run(seconds, None if watts is None else watts * seconds, curve.sigma)
+    return slowest
+
+
+def curve_on(demand: Demand, device: Device) -> Curve | None:
+    return demand.profile.curves.get(device.type) if demand.profile else None
+
+
+def point_at(curve: Curve, limit_w: float | None) -> Point:
+    if limit_w is not None:
+        for point in curve.points:
+            if point.limit_w == limit_w:
+                return point
+    return curve.points[0]
+
+
+def shortest_run_s(demand: Demand) -> float:
+    if demand.profile is None:
+        return UNKNOWN_S
+    return demand.work / max(curve.points[0].speed for curve in demand.profile.curves.values())
+
+
+def expected_end_s(holding: Holding, now_s: float) -> float:
+    """When a running job should end. One that is overdue is not taken to end at once."""
+    if holding.end_s is None:
+        return now_s + UNKNOWN_S
+    doubt_s = 0.4 * holding.sigma * (holding.end_s - holding.at_s)
+    overdue_s = now_s - holding.end_s
+    return max(holding.end_s, now_s + max(doubt_s, 0.3 * overdue_s, _LEAST_REMAINING_S))

@@ -1,0 +1,141 @@
+"""Booking jobs onto devices, one after another, within each node's CPUs and memory."""
+
+from bisect import bisect_right
+from collections import defaultdict
+
+from wattshed.model.cluster import Site
+from wattshed.model.plan import UNKNOWN_S, Demand, Slot, Snapshot
+from wattshed.planning.runs import expected_end_s, run_on
+
+
+class Load:
+    """How much of one resource is booked, as a step function of time."""
+
+    def __init__(self, capacity: float) -> None:
+        self._capacity = capacity
+        self._times = [float("-inf")]
+        self._levels = [0.0]
+
+    def earliest(self, start_s: float, seconds: float, amount: float) -> float:
+        """The first time from `start_s` at which `amount` is free for `seconds`."""
+        # A job of unknown length could outlast any gap, so it must fit beside every later booking.
+        length_s = float("inf") if seconds >= UNKNOWN_S else seconds
+        for step in range(bisect_right(self._times, start_s) - 1, len(self._times) - 1):
+            if self._times[step] >= start_s + length_s:
+                break
+            if self._levels[step] + amount > self._capacity:
+                start_s = self._times[step + 1]
+        return start_s
+
+    def book(self, start_s: float, end_s: float, amount: float) -> None:
+        for step in range(self._split(start_s), self._split(end_s)):
+            self._levels[step] += amount
+
+    def _split(self, time_s: float) -> int:
+        step = bisect_right(self._times, time_s)
+        if self._times[step - 1] == time_s:
+            return step - 1
+        self._times.insert(step, time_s)
+        self._levels.insert(step, self._levels[step - 1])
+        return step
+
+
+class Timetable:
+    """A booking never moves, so a job that needs several devices is never overtaken for ever.
+
+    A device that waits for such a job may run another meanwhile, if that is known to end in time.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.now_s = snapshot.now_s
+        self.cluster = snapshot.cluster
+        self.slots: list[Slot] = []
+        self._free_at = dict.fromkeys(self.cluster.devices, self.now_s)
+        # Devices with no job on them now, and when their first booking starts.
+        self.idle_until = dict.fromkeys(self.cluster.devices, float("inf"))
+        self._loads: dict[str, dict[str, Load]] = defaultdict(dict)
+        for holding in snapshot.running:
+            end_s = expected_end_s(holding, self.now_s)
+            for device in holding.devices:
+                self._free_at[device] = end_s
+                self.idle_until.pop(device, None)
+            self._book_host(holding.demand, holding.node, self.now_s, end_s)
+
+    def offer(
+        self, demand: Demand, site: Site, limit_w: float | None = None, not_before_s: float = 0.0
+    ) -> Slot | None:
+        """The earliest slot that `site` has for the job, or None if it cannot run there."""
+        run = run_on(demand, site, limit_w)
+        if run is None:
+            return None
+        count = demand.needs.device_count
+        ready_s = self._host_ready(demand, site.node, max(self.now_s, not_before_s), run.seconds)
+        devices = self._idle_for(site, run.seconds) if ready_s <= self.now_s else []
+        start_s = self.now_s
+        if len(devices) < count:
+            devices = sorted(site.devices, key=self._free_at.__getitem__)
+            ready_s = max(ready_s, self._free_at[devices[count - 1]])
+            start_s = self._host_ready(demand, site.node, ready_s, run.seconds)
+            # Of those free by then, the last to fall free: the others can do something first.
+            devices = [device for device in devices if self._free_at[device] <= start_s]
+            devices.sort(key=self._free_at.__getitem__, reverse=True)
+        chosen = tuple(devices[:count])
+        end_s = start_s + run.seconds
+        return Slot(demand.job, site.node, chosen, start_s, end_s, limit_w, run.energy_j)
+
+    def soonest(self, demand: Demand, not_before_s: float = 0.0) -> Slot | None:
+        """The slot in which the job would end first, at the default limit."""
+        sites = self.cluster.sites_for(demand.needs)
+        offers = filter(None, (self.offer(demand, site, None, not_before_s) for site in sites))
+        return min(offers, key=lambda slot: slot.end_s, default=None)
+
+    def idle_sites(self, demand: Demand) -> list[Site]:
+        """The job's sites that have enough devices with nothing on them now."""
+        count, idle = demand.needs.device_count, self.idle_until.keys()
+        return [
+            site
+            for site in self.cluster.sites_for(demand.needs)
+            if not idle.isdisjoint(site.devices) and len(idle & site.devices) >= count
+        ]
+
+    def book(self, demand: Demand, slot: Slot) -> None:
+        self.slots.append(slot)
+        for device in slot.devices:
+            self._free_at[device] = max(self._free_at[device], slot.end_s)
+            if slot.start_s <= self.now_s:
+                del self.idle_until[device]
+            elif device in self.idle_until:
+                self.idle_until[device] = min(self.idle_until[device], slot.start_s)
+        self._book_host(demand, slot.node, slot.start_s, slot.end_s)
+
+    def _idle_for(self, site: Site, seconds: float) -> list[str]:
+        """The site's devices that stay idle for `seconds` from now, the tightest fit first."""
+        end_s = float("inf") if seconds >= UNKNOWN_S else self.now_s + seconds
+        idle = [device for device in site.devices if self.idle_until.get(device, -1.0) >= end_s]
+        return sorted(idle, key=self.idle_until.__getitem__)
+
+    def _host_ready(self, demand: Demand, node: str, start_s: float, seconds: float) -> float:
+        loads = self._host_loads(demand, node)
+        while True:
+            ready_s = max(
+                (load.earliest(start_s, seconds, n) for load, n in loads), default=start_s
+            )
+            if ready_s == start_s:
+                return start_s
+            start_s = ready_s
+
+    def _book_host(self, demand: Demand, node: str, start_s: float, end_s: float) -> None:
+        for load, amount in self._host_loads(demand, node):
+            load.book(start_s, end_s, amount)
+
+    def _host_loads(self, demand: Demand, name: str) -> list[tuple[Load, int]]:
+        needs = demand.needs
+        if not (needs.cpus or needs.mem_bytes) or name not in self.cluster.nodes:
+            return []
+        node, loads = self.cluster.nodes[name], self._loads[name]
+        wanted = (("cpus", node.cpus, needs.cpus), ("memory", node.memory_bytes, needs.mem_bytes))
+        return [
+            (loads.setdefault(resource, Load(capacity)), amount)
+            for resource, capacity, amount in wanted
+            if amount and capacity is not None
+        ]

@@ -1,0 +1,60 @@
+"""The database's tables, and the steps that bring an older file up to date."""
+
+import sqlite3
+
+from wattshed.model.errors import WattshedError
+
+# Step N takes `user_version` from N to N + 1. A released step is never edited: add another.
+_MIGRATIONS = (
+    """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        state TEXT NOT NULL,
+        live INTEGER NOT NULL,  -- it has not ended, or still owes an --on-end command
+        user TEXT NOT NULL,
+        job_group TEXT,
+        ended_at_s REAL,
+        environment TEXT NOT NULL,
+        record BLOB NOT NULL  -- a model.job.Job, as JSON
+    );
+    CREATE INDEX jobs_by_group ON jobs (job_group);
+    CREATE INDEX jobs_by_end ON jobs (live, ended_at_s);
+    CREATE TABLE environments (digest TEXT PRIMARY KEY, variables BLOB NOT NULL);
+    CREATE TABLE requests (
+        id TEXT PRIMARY KEY, first_job INTEGER NOT NULL, count INTEGER NOT NULL, at_s REAL NOT NULL
+    );
+    CREATE TABLE ledger (
+        job INTEGER NOT NULL,
+        attempt INTEGER NOT NULL,
+        ended_at_s REAL NOT NULL,
+        record BLOB NOT NULL,  -- a model.ledger.Entry, as JSON
+        PRIMARY KEY (job, attempt)
+    );
+    CREATE INDEX ledger_by_end ON ledger (ended_at_s);
+    CREATE TABLE spans (
+        device TEXT NOT NULL,
+        start_s REAL NOT NULL,
+        seconds REAL NOT NULL,
+        energy_j REAL NOT NULL,
+        outsider INTEGER NOT NULL,
+        PRIMARY KEY (start_s, device)
+    ) WITHOUT ROWID;
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+    """,
+)
+VERSION = len(_MIGRATIONS)
+
+
+def migrate(database: sqlite3.Connection, path: str) -> None:
+    (found,) = database.execute("PRAGMA user_version").fetchone()
+    if found > VERSION:
+        raise WattshedError(
+            f"{path} was written by a newer wattshed (format {found}; this one reads {VERSION}). "
+            "It is untouched. Upgrade to open it."
+        )
+    database.execute("PRAGMA journal_mode = WAL")
+    database.execute("PRAGMA synchronous = FULL")
+    database.execute("PRAGMA secure_delete = ON")  # Pruned environments hold secrets.
+    for version in range(found, VERSION):
+        step = _MIGRATIONS[version]
+        database.executescript(f"BEGIN; {step}; PRAGMA user_version = {version + 1}; COMMIT;")
