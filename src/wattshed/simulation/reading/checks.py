@@ -1,0 +1,143 @@
+"""Refusing a workload that could not be simulated, with the place and the cause."""
+
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
+
+from wattshed.model.errors import BadInputError, suggestion
+from wattshed.model.profile import Point
+from wattshed.model.text import counted, printable, quoted
+from wattshed.model.units import MAX_DURATION_S, format_size
+from wattshed.model.workload import WorkloadDevice, WorkloadJob
+from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Curves, Trace
+
+_MAX_POINTS = 1000
+_MAX_ARRIVAL_S = 1e9
+
+
+def check_parts(trace: Trace) -> None:
+    """What must hold whatever the devices are."""
+    if not trace.jobs:
+        raise BadInputError("it has no jobs.")
+    if len(trace.jobs) > MAX_JOBS:
+        raise BadInputError(f"{len(trace.jobs):,} jobs is more than the limit of {MAX_JOBS:,}.")
+    for name, curves in trace.profiles.items():
+        for type_name, points in curves.items():
+            if fault := _curve_fault(points):
+                raise BadInputError(f"profile {quoted(name)}: {printable(type_name)}: {fault}")
+    first_use: dict[str, int] = {}
+    for index, job in enumerate(trace.jobs):
+        if fault := _job_fault(job, trace):
+            raise BadInputError(f"{trace.place_of(index)}: {fault}")
+        if (first := first_use.setdefault(job.name, index)) != index:
+            raise BadInputError(f"{trace.place_of(index)}: {trace.places[first]} has that name.")
+    _check_order(trace, first_use)
+    _check_pairs(trace)
+
+
+def check_fit(trace: Trace) -> None:
+    """Every job must fit on devices of one type in one node."""
+    _check_devices(trace.devices)
+    room = _Room(trace.devices)
+    for index, job in enumerate(trace.jobs):
+        if fault := room.fault(job, trace.profiles[job.profile]):
+            raise BadInputError(f"{trace.place_of(index)} fits nowhere: {fault}")
+
+
+def _curve_fault(points: tuple[Point, ...]) -> str | None:
+    limits_w = [point.limit_w for point in points]
+    if not points:
+        return "it has no points. Leave out a type that cannot run the profile."
+    if len(points) > _MAX_POINTS:
+        return f"{len(points):,} points is more than the limit of {_MAX_POINTS:,}."
+    if len(points) > 1 and None in limits_w[1:]:
+        return "every point after the first needs a limit_w."
+    if len(set(limits_w)) < len(limits_w):
+        return "two points have the same limit_w."
+    return None
+
+
+def _job_fault(job: WorkloadJob, trace: Trace) -> str | None:
+    if not job.name:
+        return "a job needs a name."
+    if job.profile not in trace.profiles:
+        return f"there is no profile {quoted(job.profile)}." + suggestion(
+            job.profile, trace.profiles
+        )
+    if job.arrival_s > _MAX_ARRIVAL_S or (job.deadline_s or 0) > _MAX_ARRIVAL_S:
+        return "it comes more than 30 years after the first job."
+    for type_name, points in trace.profiles[job.profile].items():
+        if job.work > MAX_DURATION_S * points[0].speed:
+            return f"it would run for over 10 years on {quoted(type_name)}."
+    return None
+
+
+def _check_order(trace: Trace, index_of: dict[str, int]) -> None:
+    waits = {job.name: job.after for job in trace.jobs if job.after}
+    for name, earlier in waits.items():
+        for other in earlier:
+            if other not in index_of:
+                raise BadInputError(
+                    f"{trace.place_of(index_of[name])}: it comes after {quoted(other)}, "
+                    f"and no job has that name.{suggestion(other, index_of)}"
+                )
+    try:
+        TopologicalSorter(waits).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        chain = " after ".join(map(quoted, cycle[:6])) + (" after ..." if cycle[6:] else "")
+        place = trace.place_of(index_of[cycle[0]])
+        raise BadInputError(f"{place}: it would wait for itself: {chain}.") from None
+
+
+def _check_pairs(trace: Trace) -> None:
+    for type_name, rows in (trace.pairs or {}).items():
+        if type_name not in trace.types:
+            hint = suggestion(type_name, trace.types)
+            raise BadInputError(f"pairs: no device or profile has {quoted(type_name)}.{hint}")
+        for name in {*rows, *(other for row in rows.values() for other in row)}:
+            if name not in trace.profiles:
+                hint = suggestion(name, trace.profiles)
+                raise BadInputError(f"pairs: there is no profile {quoted(name)}.{hint}")
+
+
+def _check_devices(devices: list[WorkloadDevice]) -> None:
+    if not devices:
+        raise BadInputError("it has no devices. Give some with --cluster, as in 4xA100,8xV100.")
+    if len(devices) > MAX_DEVICES:
+        raise BadInputError(f"{len(devices):,} devices is more than the limit of {MAX_DEVICES:,}.")
+    first_use: dict[str, int] = {}
+    for index, device in enumerate(devices):
+        if (first := first_use.setdefault(device.name, index)) != index:
+            place = f"devices[{index}], device {quoted(device.name)}"
+            raise BadInputError(f"{place}: devices[{first}] has that name.")
+
+
+class _Room:
+    def __init__(self, devices: list[WorkloadDevice]) -> None:
+        pools = defaultdict(list)
+        for device in devices:
+            memory = float("inf") if device.memory_bytes is None else device.memory_bytes
+            pools[device.type, device.node].append(memory)
+        # By type: the most memory that one node offers on each of 1, 2, 3 ... devices.
+        self._memory: dict[str, list[float]] = {}
+        for (type_name, _), memories in pools.items():
+            best = self._memory.setdefault(type_name, [])
+            best += [0.0] * (len(memories) - len(best))
+            for rank, memory in enumerate(sorted(memories, reverse=True)):
+                best[rank] = max(best[rank], memory)
+
+    def fault(self, job: WorkloadJob, curves: Curves) -> str | None:
+        usable = [self._memory[name] for name in curves if name in self._memory]
+        if not usable:
+            has = ", ".join(map(quoted, curves)) or "no type"
+            return f"it runs on {has}, and the devices are {', '.join(map(quoted, self._memory))}."
+        if job.gpus > (most := max(map(len, usable))):
+            return (
+                f"it needs {counted(job.gpus, 'GPU')} of one type on one node, "
+                f"and the most that can run it is {most}."
+            )
+        memory = max(each[job.gpus - 1] for each in usable if len(each) >= job.gpus)
+        if (job.memory_bytes or 0) > memory:
+            needed = format_size(job.memory_bytes)
+            return f"it needs {needed} on each GPU, and the most on offer is {format_size(memory)}."
+        return None

@@ -1,0 +1,127 @@
+"""Putting a trace on a cluster, and saying what had to be assumed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from itertools import count
+from statistics import median
+
+from msgspec.structs import replace
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.gpu_specs import GpuSpec, find_gpu
+from wattshed.model.text import counted, printable, quoted
+from wattshed.model.type_names import short_type
+from wattshed.model.workload import WorkloadDevice
+from wattshed.simulation.reading import scaling
+from wattshed.simulation.reading.cluster import ClusterOrder, matching_type, unknown_type
+from wattshed.simulation.reading.trace import Trace
+
+
+def equip(trace: Trace, order: ClusterOrder) -> None:
+    """Give the trace the devices of `--cluster`, and speeds for each type that is new to it."""
+    had = trace.devices
+    trace.devices = list(had) if order.keeps_devices else []
+    for node in order.nodes:
+        type_name = matching_type(node.type, trace.types)
+        if node.count:
+            type_name = type_name or _introduce(trace, node.type)
+            add_node(trace, node.count, _like(trace, type_name, had))
+    if had and trace.devices and had[0].type != trace.devices[0].type:
+        _restate_guesses(trace, had[0].type, trace.devices[0].type)
+
+
+def add_node(trace: Trace, size: int, like: WorkloadDevice) -> None:
+    taken = {name for each in trace.devices for name in (each.node, each.name.rpartition("/")[0])}
+    stem = short_type(like.type).replace(" ", "-")
+    node = next(name for n in count(1) if (name := stem + f"-{n}" * (n > 1)) not in taken)
+    trace.devices += [replace(like, name=f"{node}/{n}", node=node) for n in range(size)]
+
+
+def scale_to(trace: Trace, type_name: str, spec: GpuSpec) -> None:
+    """Give a curve on this type to each profile that lacks one, where it can be scaled."""
+    scale = cache(scaling.scaled)
+    sources: Counter[tuple[str, GpuSpec]] = Counter()
+    metered = False
+    for curves in trace.profiles.values():
+        if type_name not in curves and (source := scaling.nearest_source(curves, spec)):
+            curves[type_name] = scale(curves[source[0]], source[1], spec)
+            sources[source] += 1
+            metered = metered or curves[type_name][0].power_w is not None
+    if sources:
+        ratios = " or ".join(
+            f"{scaling.speed_ratio(its_spec, spec):.2f} times that of {printable(name)}"
+            for (name, its_spec), _ in sources.most_common()
+        )
+        trace.assumptions.append(
+            f"Where there is no time for {printable(type_name)}, its speed is estimated from the "
+            f"makers' specifications, as {ratios}."
+            + (f" Watts are scaled by the rated power, {spec.tdp_w:g} W." if metered else "")
+        )
+
+
+def remarks_on_gaps(trace: Trace) -> Iterable[str]:
+    """What is still missing, now that the devices are known."""
+    types = dict.fromkeys(device.type for device in trace.devices)
+    used = [trace.profiles[name] for name in {job.profile for job in trace.jobs}]
+    for name in types:
+        if not any(name in curves for curves in used):
+            yield f"No job can run on {quoted(name)}, so those devices stay idle."
+    metered = [
+        point.power_w is not None
+        for curves in used
+        for name, points in curves.items()
+        if name in types
+        for point in points
+    ]
+    if trace.pairs:
+        yield "Jobs may share a device, at a power that is unknown, so there is no energy figure."
+    elif not any(metered):
+        yield "There is no power data, so there is no energy figure and no power limit is set."
+    elif not all(metered):
+        yield "Some profiles lack power data. A schedule that uses them has no energy figure."
+    elif unknown := sum(device.idle_w is None for device in trace.devices):
+        yield f"Idle draw is unknown for {counted(unknown, 'device')}, and is left out."
+
+
+def _introduce(trace: Trace, type_name: str) -> str:
+    spec = find_gpu(type_name)
+    types = ", ".join(map(quoted, trace.types))
+    if spec is None:
+        raise BadInputError(f"--cluster: {unknown_type(type_name)} The times are for {types}.")
+    if not any(map(find_gpu, trace.types)):
+        raise BadInputError(
+            f"--cluster: there are no times for {quoted(type_name)}, and none can be scaled "
+            f"from {types}, whose specifications are unknown."
+        )
+    scale_to(trace, type_name, spec)
+    trace.types.append(type_name)
+    if trace.pairs:
+        trace.pairs[type_name] = {}
+        trace.assumptions.append(f"No two jobs share a device of type {printable(type_name)}.")
+    return type_name
+
+
+def _like(trace: Trace, type_name: str, had: list[WorkloadDevice]) -> WorkloadDevice:
+    """A device to copy: one that the trace has, or else one made from the specifications."""
+    for device in (*had, *trace.devices):
+        if device.type == type_name:
+            return device
+    spec = find_gpu(type_name)
+    known_w = [device.idle_w for device in had if device.idle_w is not None]
+    idle_w = median(known_w) if known_w else None
+    if idle_w is not None:
+        trace.assumptions.append(
+            f"{printable(type_name)} is assumed to idle at {idle_w:.3g} W, the median of the "
+            "workload's own devices."
+        )
+    return WorkloadDevice("", "", type_name, idle_w, spec.memory_bytes if spec else None)
+
+
+def _restate_guesses(trace: Trace, old: str, new: str) -> None:
+    """`expect_s` is a time on the first device's type, which is now another."""
+    for index, job in enumerate(trace.jobs):
+        curves = trace.profiles[job.profile]
+        if job.expect_s and old in curves and new in curves:
+            expect_s = job.expect_s * curves[old][0].speed / curves[new][0].speed
+            trace.jobs[index] = replace(job, expect_s=expect_s)

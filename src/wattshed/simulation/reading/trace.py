@@ -1,0 +1,41 @@
+"""What a reader found, before it has been fitted to a cluster or checked."""
+
+from dataclasses import dataclass, field
+
+from wattshed.model.profile import Point
+from wattshed.model.text import quoted
+from wattshed.model.workload import FORMAT, Workload, WorkloadDevice, WorkloadJob
+
+MAX_JOBS = 1_000_000
+MAX_DEVICES = 10_000
+
+Curves = dict[str, tuple[Point, ...]]
+
+
+@dataclass
+class Trace:
+    """`types` are those that the trace speaks of. Any other has its speeds scaled from them."""
+
+    jobs: list[WorkloadJob] = field(default_factory=list)
+    # Where the user finds each job, such as "row 7".
+    places: list[str] = field(default_factory=list)
+    profiles: dict[str, Curves] = field(default_factory=dict)
+    types: list[str] = field(default_factory=list)
+    devices: list[WorkloadDevice] = field(default_factory=list)
+    horizon_s: float | None = None
+    pairs: dict[str, dict[str, dict[str, float]]] | None = None
+    assumptions: list[str] = field(default_factory=list)
+
+    def add(self, place: str, job: WorkloadJob, curves: Curves) -> None:
+        """Add a job that has a profile of its own."""
+        self.jobs.append(job)
+        self.places.append(place)
+        self.profiles[job.profile] = curves
+        self.types += [name for name in curves if name not in self.types]
+
+    def place_of(self, index: int) -> str:
+        return f"{self.places[index]}, job {quoted(self.jobs[index].name)}"
+
+    def workload(self) -> Workload:
+        devices, jobs = tuple(self.devices), tuple(self.jobs)
+        return Workload(FORMAT, devices, self.profiles, jobs, self.horizon_s, self.pairs)
