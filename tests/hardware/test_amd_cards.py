@@ -10,6 +10,7 @@ import pytest
 from tests.standin.nvml import FOLDER
 from tests.standin.sysfs import Folder
 from tests.standin.waiting import read_until
+from wattshed.hardware.knobs.client import Knobs
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +64,9 @@ def test_bindings_without_rocm_are_a_hint_where_there_is_an_amd_driver(sysfs, me
     if amd_gpus(reading):
         pytest.skip("needs a machine without ROCm")
     assert any("install ROCm's amdsmi" in hint for hint in reading.hints)
+
+
+def test_a_power_cap_is_set_in_microwatts_and_put_back(rocm, sysfs):
+    with Knobs() as knobs:
+        assert knobs.set("GPU-a3d0000000000003", "limit_w", 200) == 200
+        assert "back at 290 W" in knobs.restore()[0].message

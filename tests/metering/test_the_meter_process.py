@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.standin.nvml import A100, AT_LIMIT, Fault
-from tests.standin.waiting import children_of, eventually, is_alive, read_until
+from tests.standin.waiting import children_of, eventually, is_alive, meter_pid, read_until
 from wattshed.hardware.gpu import Board
 from wattshed.hardware.survey import Survey
 from wattshed.host import sockets
@@ -16,18 +16,6 @@ from wattshed.metering.sampler import Sampler
 from wattshed.metering.statefile import StateFile
 from wattshed.metering.tally import Tally
 from wattshed.model.readings import GpuReading, Reading
-
-
-def meter_pid(folder):
-    """The meter whose command line names this folder."""
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/cmdline") as words, open(f"/proc/{name}/comm") as comm:
-                if f"\0{folder}\0" in words.read() and comm.read() == "wattshed-meter\n":
-                    return int(name)
-        except (OSError, UnicodeDecodeError):
-            continue
-    return None
 
 
 @pytest.mark.parametrize(("fault", "source"), [(0, "counter"), (Fault.NO_COUNTER, "integrated")])

@@ -44,3 +44,15 @@ def is_alive(pid):
 
 def children_of(pid):
     return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def meter_pid(folder):
+    """The meter whose command line names this folder."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/cmdline") as words, open(f"/proc/{name}/comm") as comm:
+                if f"\0{folder}\0" in words.read() and comm.read() == "wattshed-meter\n":
+                    return int(name)
+        except (OSError, UnicodeDecodeError):
+            continue
+    return None

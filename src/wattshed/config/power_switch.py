@@ -24,7 +24,8 @@ def switch_power_control(home: Home, on: bool) -> None:
     for edited in _edits(text, "true" if on else "false"):
         with suppress(tomllib.TOMLDecodeError):
             if tomllib.loads(edited) == wanted:
-                return write_atomically(os.path.realpath(home.config), edited.encode())
+                write_atomically(os.path.realpath(home.config), edited.encode())
+                return
     raise BadInputError(f"{home.config}: set control = {str(on).lower()} under [power] by hand.")
 
 

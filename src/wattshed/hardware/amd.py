@@ -1,12 +1,11 @@
 """AMD cards, through the amdsmi that comes with ROCm."""
 
-import io
 from collections.abc import Mapping
-from contextlib import redirect_stdout
 from typing import Any
 
 from msgspec.structs import replace
 
+from wattshed.hardware.amd_library import gpu_id, import_amdsmi
 from wattshed.hardware.gpu import Board, CardError, DriverError, NoDriverError, checked_processes
 from wattshed.hardware.sysfs import sysfs_paths
 from wattshed.model.readings import GpuProcess, GpuReading
@@ -19,8 +18,7 @@ class Amd:
         # Where ROCm's compute driver is not loaded, a failure only means that there is no card.
         loaded = bool(sysfs_paths("class/kfd/kfd"))
         try:
-            with redirect_stdout(io.StringIO()):  # Without ROCm it prints, then raises KeyError.
-                import amdsmi
+            amdsmi = import_amdsmi()
         except Exception:
             hint = "To use AMD cards, install ROCm's amdsmi: pip install /opt/rocm/share/amd_smi"
             raise NoDriverError(hint if loaded else "") from None
@@ -107,13 +105,8 @@ class Amd:
         )
 
     def _id_of(self, handle: Any) -> str:
-        """The id that ROCR_VISIBLE_DEVICES accepts, where amdsmi is new enough to give it."""
-        enumeration = self._optional("amdsmi_get_gpu_enumeration_info", handle) or {}
-        hip_uuid = str(enumeration.get("hip_uuid", ""))
-        if hip_uuid.startswith("GPU-") and hip_uuid[4:].strip("0X"):
-            return hip_uuid
         try:
-            return str(self._smi.amdsmi_get_gpu_device_uuid(handle))
+            return gpu_id(self._smi, handle)
         except Exception as error:
             raise CardError(_one_line(error)) from None
 

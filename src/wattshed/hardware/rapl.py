@@ -2,9 +2,7 @@
 
 import os
 import re
-from typing import Literal
-
-from msgspec import Struct
+from typing import Literal, NamedTuple
 
 from wattshed.hardware.sysfs import read_int, read_text, sysfs_paths
 
@@ -19,7 +17,7 @@ _ROOT_ONLY = (
 _MIRROR_UJ = 2_000_000
 
 
-class Zone(Struct, frozen=True):
+class Zone(NamedTuple):
     path: str
     name: str
     kind: Kind

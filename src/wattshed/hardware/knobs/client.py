@@ -1,0 +1,190 @@
+"""Turning knobs from any process. No vendor library is loaded here, and every call blocks."""
+
+import json
+import os
+import socket
+import subprocess
+from contextlib import suppress
+from typing import Any
+
+from wattshed.hardware.knobs.knob import (
+    PROTOCOL,
+    SETUP_HINT,
+    InUseError,
+    KnobError,
+    Offer,
+    Restored,
+    Value,
+    title,
+)
+from wattshed.hardware.knobs.leases import helper_socket, lease_folder, list_leases, live_lease
+from wattshed.host import sockets
+from wattshed.host.messages import receive_message, send_message
+from wattshed.host.programs import program_environment, python_command
+
+_PARTING_S = 10.0
+_ERRORS = {kind.__name__: kind for kind in KnobError.__subclasses__()}
+
+
+class Knobs:
+    """The leases of this process. They end with `release`, or when this process does.
+
+    `device` is a board's id or "cpu", and `knob` is one of `knob.GPU_KNOBS` or `knob.CPU_KNOBS`.
+    Every failure is a `KnobError`. Nothing starts until the first call.
+    """
+
+    def __init__(self, timeout_s: float = 60.0) -> None:
+        self._timeout_s = timeout_s
+        self._connection: socket.socket | None = None
+        self._private_keeper: subprocess.Popen[bytes] | None = None
+        self._changed: set[tuple[str, str]] = set()
+
+    def __enter__(self) -> "Knobs":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def offer(self, device: str, knob: str) -> Offer:
+        """The knob's value and the values that it takes. This changes nothing."""
+        current, low, high, choices, driver = self._ask("offer", device, knob)
+        return Offer(current, low, high, tuple(choices), driver)
+
+    def check(self, device: str, knob: str) -> None:
+        """Raise what `set` would for lack of permission. It writes the value that is there."""
+        self._ask("try", device, knob)
+
+    def set(self, device: str, knob: str, value: Value) -> Value:
+        """Returns the value read back. For a clock, that is the clock observed."""
+        self._changed.add((device, knob))
+        read_back: Value = self._ask("set", device, knob, value)
+        return read_back
+
+    def restore(self) -> list[Restored]:
+        """Put back everything that this has changed. Never raises."""
+        changed, self._changed = self._changed, set()
+        outcomes = []
+        if changed and self._connection is not None:
+            with suppress(KnobError):
+                outcomes = [Restored(*outcome) for outcome in self._ask("restore")]
+        # What is still open was left by a keeper that died.
+        left = changed.intersection(list_leases()) - {outcome[:2] for outcome in outcomes}
+        return outcomes + _restore_each(sorted(left), self._timeout_s) if left else outcomes
+
+    def release(self) -> list[Restored]:
+        """`restore`, and let the keeper go. A later `set` starts again."""
+        try:
+            return self.restore()
+        finally:
+            self._disconnect()
+
+    def _ask(self, action: str, device: str = "", knob: str = "", value: Value = 0) -> Any:
+        request = {"protocol": PROTOCOL, "do": action, "device": device, "knob": knob}
+        try:
+            self._connection = connection = self._connection or self._connect()
+            with suppress(
+                ConnectionError
+            ):  # The helper may have answered with a refusal, and gone.
+                send_message(connection, json.dumps({**request, "value": value}).encode())
+            reply = json.loads(receive_message(connection, self._timeout_s))
+        except (OSError, EOFError) as error:
+            self._disconnect()
+            problem = "does not answer" if isinstance(error, TimeoutError) else "has stopped"
+            raise KnobError(f"the process that keeps the leases {problem}.") from None
+        except BaseException:
+            self._disconnect()  # After Ctrl-C, the next reply would belong to this request.
+            raise
+        if "error" in reply:
+            if reply.get("last"):
+                self._disconnect()
+            raise _ERRORS.get(reply["error"], KnobError)(reply["message"])
+        return reply["value"]
+
+    def _connect(self) -> socket.socket:
+        if helper := _reach_helper(self._timeout_s):
+            return helper
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, out of reach of Ctrl-C and of a kill of our whole group.
+            self._private_keeper = subprocess.Popen(
+                python_command("wattshed.hardware.knobs.keeper", str(os.getpid())),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env=program_environment(),
+                start_new_session=True,
+            )
+        return ours
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        keeper, self._private_keeper = self._private_keeper, None
+        if connection is not None:
+            with connection, suppress(OSError):
+                # The keeper restores what it holds, and only then closes its end.
+                connection.shutdown(socket.SHUT_WR)
+                connection.settimeout(min(self._timeout_s, _PARTING_S))
+                while connection.recv(4096):
+                    pass
+        if keeper is not None:
+            with suppress(subprocess.TimeoutExpired):
+                keeper.wait(1.0)
+
+
+def can_control(device: str | None = None, knob: str = "limit_w") -> str | None:
+    """Why this process may not turn knobs, or None.
+
+    Without a device the answer costs a few system calls, and None means that it is worth trying.
+    With one it is certain, and costs a keeper and a write of the value that is already there.
+    """
+    if device is None and not _has_helper():
+        folder = lease_folder()
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        writable = os.access(folder, os.W_OK)
+        return None if writable else f"changing power settings needs root. {SETUP_HINT}"
+    try:
+        with Knobs() as knobs:
+            knobs._ask("greet" if device is None else "try", device or "", knob)
+    except InUseError:
+        return None
+    except KnobError as error:
+        return str(error)
+    return None
+
+
+def restore_orphans(timeout_s: float = 60.0) -> list[Restored]:
+    """Restore every lease whose holder has gone. With none, this only lists a folder."""
+    return _restore_each(list_leases(), timeout_s)
+
+
+def _restore_each(leases: list[tuple[str, str]], timeout_s: float) -> list[Restored]:
+    outcomes = []
+    with Knobs(timeout_s) as knobs:  # After a card has crashed one keeper, it starts another.
+        for device, knob in leases:
+            if lease := live_lease(device, knob):
+                message = f"{title(device, knob)} is leased to process {lease.holder[0]}."
+                outcomes.append(Restored(device, knob, "held", message))
+                continue
+            try:
+                if outcome := knobs._ask("restore_orphan", device, knob):
+                    outcomes.append(Restored(*outcome))
+            except KnobError as error:
+                message = f"{title(device, knob)} is not restored: {error}"
+                outcomes.append(Restored(device, knob, "failed", message))
+    return outcomes
+
+
+def _has_helper() -> bool:
+    helper = _reach_helper(1.0)
+    if helper is not None:
+        helper.close()
+    return helper is not None
+
+
+def _reach_helper(timeout_s: float) -> socket.socket | None:
+    """Root has no need of it."""
+    with suppress(OSError):
+        return sockets.connect(helper_socket(), timeout_s) if os.geteuid() else None
+    return None

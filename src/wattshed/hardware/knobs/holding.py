@@ -1,0 +1,133 @@
+"""One knob under one lease: record, change, read back, restore."""
+
+import os
+import time
+from collections.abc import Callable
+
+from wattshed.hardware.knobs import amd, cpu
+from wattshed.hardware.knobs.knob import (
+    CPU,
+    IgnoredError,
+    InUseError,
+    Knob,
+    KnobError,
+    Restored,
+    State,
+    UnsupportedError,
+    Value,
+    check_names,
+    show,
+    title,
+)
+from wattshed.hardware.knobs.leases import Identity, Lease, LeaseFile, identify
+from wattshed.host.processes import boot_id
+
+# cpufreq applies a write a moment later, and a locked clock takes a moment to get there.
+_READ_BACK_S = 1.0
+
+
+def find_knob(device: str, knob: str) -> Knob:
+    check_names(device, knob)
+    if device == CPU:
+        return cpu.find_knob(knob)
+    from wattshed.hardware.knobs import nvidia
+
+    found = nvidia.find_knob(device, knob) or amd.find_knob(device, knob)
+    if found is None:
+        raise UnsupportedError(f"no GPU here answers to {device}.")
+    return found
+
+
+class Holding:
+    """Holds a knob's lock until `close`, and its lease from the first `set` until `restore`."""
+
+    def __init__(self, device: str, knob: str) -> None:
+        self._device, self._name = device, knob
+        self._title = title(device, knob)
+        self._file = LeaseFile(device, knob)
+        self._lease: Lease | None = None
+
+    def set(self, knob: Knob, value: Value, holder: Identity) -> Value:
+        """Returns the value that the hardware then reports."""
+        lease = self._lease or self._begin(knob, holder)
+        if knob.readable and lease.ours and not _matches(knob, knob.read(), lease.ours):
+            raise InUseError(f"someone else has changed {self._title}, so it is left alone.")
+        wanted = knob.state_for(value, lease.found)
+        self._record(lease._replace(ours=None))
+        try:
+            knob.write(wanted)
+        except KnobError:
+            if knob.readable or lease.ours == lease.found:
+                self._record(lease._replace(ours=knob.read()))
+            raise
+        if not knob.readable:
+            self._record(lease._replace(ours=wanted))
+            return _observed(knob, value)
+        if not _reads_back(knob, wanted):
+            raise IgnoredError(
+                f"{self._title} was set to {show(self._name, value)}, and did not change."
+            )
+        self._record(lease._replace(ours=knob.read()))
+        return knob.offer().current or value
+
+    def restore(self) -> Restored | None:
+        """Put back what the lease on disk found. If that fails, the lease stays for another try."""
+        lease = self._lease or self._file.read()
+        if lease is None:
+            return None
+        outcome = None
+        if lease.boot_id == boot_id():  # No knob keeps its value through a reboot.
+            outcome = self._put_back(find_knob(self._device, self._name), lease)
+        self._file.remove()
+        self._lease = None
+        return outcome
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _begin(self, knob: Knob, holder: Identity) -> Lease:
+        found = knob.read()
+        keeper = identify(os.getpid())
+        return Lease(self._device, self._name, boot_id(), holder, keeper, found, ours=found)
+
+    def _record(self, lease: Lease) -> None:
+        self._file.write(lease)
+        self._lease = lease
+
+    def _put_back(self, knob: Knob, lease: Lease) -> Restored:
+        now = knob.read() if knob.readable else lease.ours or {}
+        if any(
+            now.get(part, value) not in (value, lease.found.get(part))
+            for part, value in (lease.ours or {}).items()
+        ):
+            message = f"someone else has changed {self._title}, so it was left alone."
+            return Restored(self._device, self._name, "left", message)
+        if lease.ours is None or now != lease.found:
+            knob.write(lease.found)
+        if not _reads_back(knob, lease.found):
+            raise IgnoredError(f"{self._title} was set back, and did not change.")
+        current = knob.offer().current if knob.readable else None
+        state = "unlocked" if current is None else f"back at {show(self._name, current)}"
+        return Restored(self._device, self._name, "restored", f"{self._title} is {state}.")
+
+
+def _matches(knob: Knob, now: State, wanted: State) -> bool:
+    return all(knob.same(now[part], value) for part, value in wanted.items() if part in now)
+
+
+def _reads_back(knob: Knob, wanted: State) -> bool:
+    return _soon(lambda: _matches(knob, knob.read(), wanted))
+
+
+def _observed(knob: Knob, value: Value) -> Value:
+    _soon(lambda: knob.offer().current == value)
+    return knob.offer().current or value
+
+
+def _soon(condition: Callable[[], bool]) -> bool:
+    deadline_s = time.monotonic() + _READ_BACK_S
+    while not condition():
+        if time.monotonic() > deadline_s:
+            return condition()
+        time.sleep(0.02)
+    return True

@@ -1,0 +1,140 @@
+"""An NVIDIA board's power limit and clock locks."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import pynvml as nvml
+
+from wattshed.hardware.knobs.knob import (
+    SETUP_HINT,
+    Knob,
+    KnobError,
+    NotPermittedError,
+    Offer,
+    State,
+    UnsupportedError,
+    Value,
+    title,
+)
+
+_UNSUPPORTED = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_UNLOCKED = 0
+
+
+def find_knob(device: str, knob: str) -> Knob | None:
+    handle = _find_board(device)
+    if handle is None:
+        return None
+    kinds: dict[str, Callable[[Any, str], Knob]] = {
+        "limit_w": _PowerLimit,
+        "gpu_clock_mhz": _CoreClock,
+        "memory_clock_mhz": _MemoryClock,
+    }
+    return kinds[knob](handle, title(device, knob))
+
+
+@cache
+def _start() -> None:
+    nvml.nvmlInit()
+
+
+def _find_board(device: str) -> Any:
+    """NVML accepts other spellings of a UUID. We do not, or one card could have two leases."""
+    count = 0
+    with suppress(Exception):
+        _start()
+        count = nvml.nvmlDeviceGetCount()
+        handle = nvml.nvmlDeviceGetHandleByUUID(device)
+        return handle if nvml.nvmlDeviceGetUUID(handle) == device else None
+    for index in range(count):
+        with suppress(Exception):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            if nvml.nvmlDeviceGetUUID(handle) == device:
+                return handle
+    return None
+
+
+class _NvmlKnob(Knob):
+    def __init__(self, handle: Any, name: str) -> None:
+        self._handle = handle
+        self._name = name
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return function(self._handle, *arguments)
+        except Exception as error:
+            code = getattr(error, "value", None)
+            if code == nvml.NVML_ERROR_NO_PERMISSION:
+                raise NotPermittedError(
+                    f"no permission to set {self._name}. {SETUP_HINT}"
+                ) from None
+            if code in _UNSUPPORTED:
+                raise UnsupportedError(f"{self._name} cannot be set on this card.") from None
+            raise KnobError(f"{self._name}: {error}.") from None
+
+
+class _PowerLimit(_NvmlKnob):
+    tolerance = 0.5
+
+    def offer(self) -> Offer:
+        low, high = self._call(nvml.nvmlDeviceGetPowerManagementLimitConstraints)
+        return Offer(self.read()["limit_w"], low / 1000, high / 1000)
+
+    def read(self) -> State:
+        return {"limit_w": self._call(nvml.nvmlDeviceGetPowerManagementLimit) / 1000}
+
+    def write(self, state: State) -> None:
+        self._call(nvml.nvmlDeviceSetPowerManagementLimit, round(float(state["limit_w"]) * 1000))
+
+    def state_for(self, value: Value, found: State) -> State:
+        return {"limit_w": value}
+
+
+class _ClockLock(_NvmlKnob):
+    """NVML cannot say whether a clock is locked, so it is taken to have been found unlocked."""
+
+    readable = False
+
+    def read(self) -> State:
+        return {"lock_mhz": _UNLOCKED}
+
+    def state_for(self, value: Value, found: State) -> State:
+        return {"lock_mhz": value}
+
+    def _lock(self, state: State, lock: Callable[..., Any], unlock: Callable[..., Any]) -> None:
+        mhz = round(float(state["lock_mhz"]))
+        if mhz == _UNLOCKED:
+            self._call(unlock)
+        else:
+            self._call(lock, mhz, mhz)
+
+    def _supported(self, function: Callable[..., Any], *arguments: object) -> list[int]:
+        clocks = sorted(self._call(function, *arguments))
+        if not clocks:
+            raise UnsupportedError(f"{self._name} cannot be set on this card.")
+        return clocks
+
+
+class _CoreClock(_ClockLock):
+    def offer(self) -> Offer:
+        memory_mhz = self._supported(nvml.nvmlDeviceGetSupportedMemoryClocks)[-1]
+        steps = self._supported(nvml.nvmlDeviceGetSupportedGraphicsClocks, memory_mhz)
+        now = self._call(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_GRAPHICS)
+        return Offer(now, steps[0], steps[-1], tuple(steps))
+
+    def write(self, state: State) -> None:
+        self._lock(state, nvml.nvmlDeviceSetGpuLockedClocks, nvml.nvmlDeviceResetGpuLockedClocks)
+
+
+class _MemoryClock(_ClockLock):
+    def offer(self) -> Offer:
+        steps = self._supported(nvml.nvmlDeviceGetSupportedMemoryClocks)
+        now = self._call(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM)
+        return Offer(now, choices=tuple(steps))
+
+    def write(self, state: State) -> None:
+        self._lock(
+            state, nvml.nvmlDeviceSetMemoryLockedClocks, nvml.nvmlDeviceResetMemoryLockedClocks
+        )
