@@ -1,0 +1,86 @@
+"""Self-contained HTML pages: no script, nothing fetched, light and dark.
+
+Plain strings are always escaped. Only `Html`, which these functions return, passes as markup.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from html import escape
+
+from wattshed.model.text import printable
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_STYLE = """
+:root { color-scheme: light dark; --ink: #1c2330; --faint: #5d6778; --paper: #fff;
+  --panel: #f3f5f8; --rule: #dde2ea; --accent: #2f7ed8; }
+@media (prefers-color-scheme: dark) { :root { --ink: #e4e8ef; --faint: #9aa5b6; --paper: #14181f;
+  --panel: #1e242e; --rule: #323b49; } }
+body { margin: 0 auto; padding: 2rem 1.25rem 4rem; max-width: 64rem; color: var(--ink);
+  background: var(--paper); font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; }
+h1 { font-size: 1.6rem; margin: 0 0 .25rem; }
+h2 { font-size: 1.15rem; margin: 2.25rem 0 .5rem; }
+.faint, figcaption, dt { color: var(--faint); font-size: .9rem; }
+.callout { background: var(--panel); border-left: 4px solid var(--accent); padding: .6rem 1rem; }
+dl { display: flex; flex-wrap: wrap; gap: .75rem; }
+dl div { background: var(--panel); border-radius: 6px; padding: .6rem 1rem; min-width: 8rem; }
+dd { margin: 0; font-size: 1.35rem; font-weight: 600; }
+figure { margin: 1rem 0; }
+figure svg { width: 100%; height: auto; }
+.table { overflow-x: auto; }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
+th, td { text-align: left; padding: .3rem .6rem; border-bottom: 1px solid var(--rule);
+  overflow-wrap: normal; }
+th { color: var(--faint); font-weight: 600; font-size: .85rem; }
+.right { text-align: right; white-space: nowrap; }
+"""
+
+
+class Html(str):
+    """Text that is already markup."""
+
+
+def render_page(title: str, parts: Iterable[str]) -> str:
+    return (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+        f"{element('title', title)}\n<style>{_STYLE}</style>\n</head>\n"
+        f"{element('body', element('h1', title), *parts)}\n</html>\n"
+    )
+
+
+def element(tag: str, *children: str, css: str = "") -> Html:
+    inside = "".join(c if isinstance(c, Html) else escape(printable(c)) for c in children)
+    attribute = f' class="{escape(css)}"' if css else ""
+    return Html(f"<{tag}{attribute}>{inside}</{tag}>")
+
+
+def heading(text: str) -> Html:
+    return element("h2", text)
+
+
+def paragraph(text: str, *, faint: bool = False) -> Html:
+    return element("p", text, css="faint" if faint else "")
+
+
+def callout(text: str) -> Html:
+    """The sentence that a reader came for."""
+    return element("p", text, css="callout")
+
+
+def tiles(figures: Iterable[tuple[str, str]]) -> Html:
+    """Headline figures, each a label and a value."""
+    return element("dl", *(element("div", element("dt", k), element("dd", v)) for k, v in figures))
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = ()
+) -> Html:
+    """The same arguments as `table.render_table` takes for a terminal."""
+    styles = ["right" if name in right else "" for name in header]
+
+    def line(tag: str, cells: Sequence[str]) -> Html:
+        pairs = zip(cells, styles, strict=True)
+        return element("tr", *(element(tag, cell, css=css) for cell, css in pairs))
+
+    body = element("tbody", *(line("td", row) for row in rows))
+    return element("div", element("table", element("thead", line("th", header)), body), css="table")
