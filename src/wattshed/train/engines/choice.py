@@ -1,0 +1,115 @@
+"""Pick the fastest engine that matches the loop, and say why each other was passed over."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from wattshed.train.batches import Batch
+from wattshed.train.engines.base import Engine, UnsupportedError, reason
+from wattshed.train.engines.compiled import Compiled
+from wattshed.train.engines.graphs import Graphs
+from wattshed.train.engines.loop import Loop
+from wattshed.train.engines.matching import check_for_hidden_state, check_match
+from wattshed.train.engines.vectorised import Vectorised
+from wattshed.train.learners import Learners
+from wattshed.train.objective import Objective
+
+ENGINES: Mapping[str, type[Engine]] = {each.name: each for each in (Vectorised, Compiled, Graphs)}
+_MIN_GAIN = 1.05
+_TIMED_ROUNDS = 3
+
+
+@dataclass
+class Choice:
+    engine: Engine
+    notes: list[str] = field(default_factory=list)
+
+
+def candidates(learners: Learners, *, may_compile: bool) -> list[str]:
+    worth_trying = {
+        "graphs": learners.layout.device.type == "cuda",
+        "vectorised": learners.count > 1,
+        "compiled": may_compile,
+    }
+    return [name for name, worth in worth_trying.items() if worth]
+
+
+def fastest_s(work: Callable[[], object], device: torch.device) -> float:
+    """The time of `work` once it is warm. Other load on the machine can only add to a time."""
+    times = []
+    for _ in range(_TIMED_ROUNDS + 1):
+        _wait_for(device)
+        start = time.perf_counter()
+        work()
+        _wait_for(device)
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@dataclass
+class Audition:
+    """Tries engines on one round's batches. It changes the learners; the caller puts them back."""
+
+    learners: Learners
+    objective: Objective
+    loop: Loop
+    batches: Sequence[Batch]
+    step: Callable[[], None]  # The optimizers' step.
+    engines: Mapping[str, type[Engine]] = field(default_factory=lambda: ENGINES)
+
+    def choose(self, names: Sequence[str], time_s: Callable[[Engine], float] | None) -> Choice:
+        """The fastest of `names` that matches. Without `time_s`, the first that does."""
+        try:
+            check_for_hidden_state(self.loop, self.learners, self.batches)
+        except UnsupportedError as error:
+            return Choice(self.loop, [f"Only the loop engine can train this model: {error}."])
+        self.step()  # Learners that are all alike would hide an engine that mixes them up.
+        notes: list[str] = []
+        matched: list[tuple[float, Engine]] = []
+        for name in names:
+            try:
+                engine = self._matched(name)
+                if time_s is None:
+                    return Choice(engine, [*notes, f"The {name} engine matched the loop."])
+                matched.append((time_s(engine), engine))
+            except Exception as error:
+                notes.append(f"The {name} engine is not used: {reason(error)}.")
+        if time_s is None or not matched:
+            return Choice(self.loop, [*notes, "Using the loop engine."])
+        return _fastest(self.loop, time_s(self.loop), matched, notes)
+
+    def _matched(self, name: str) -> Engine:
+        if self.engines[name] is Graphs and self.learners.layout.device.type != "cuda":
+            raise UnsupportedError("it needs a CUDA device")
+        if name == "compiled":  # It is vmap too, and hides from view what vmap does wrong.
+            self._matched("vectorised")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # It is timed anyway.
+            engine = self.engines[name](self.learners, self.objective, self.batches[0])
+            # Not the batches that the engine was built on, in case it has frozen them in.
+            others = [*self.batches[1:], self.batches[0]]
+            check_match(engine, self.loop, self.learners, others, traced=name != "vectorised")
+        return engine
+
+
+def _fastest(
+    loop: Loop, loop_s: float, matched: list[tuple[float, Engine]], notes: list[str]
+) -> Choice:
+    best_s, best = min(matched, key=lambda pair: pair[0])
+    if best_s * _MIN_GAIN > loop_s:
+        best = loop
+    for seconds, engine in matched:
+        verdict = "Using it." if engine is best else "It is not used."
+        notes.append(
+            f"The {engine.name} engine matched the loop, at {loop_s / seconds:.2f} times its "
+            f"speed. {verdict}"
+        )
+    return Choice(best, notes)

@@ -1,0 +1,88 @@
+"""On CUDA: each learner's passes captured in a graph, and replayed on a stream of its own.
+
+A replay is one launch in place of hundreds, and the streams let small kernels of different
+learners share the GPU. Each graph keeps its own memory pool, since they run at the same time.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from wattshed.train.batches import Batch, tensors, with_tensors
+from wattshed.train.engines.base import Engine, UnsupportedError, store
+from wattshed.train.learners import Learners
+from wattshed.train.objective import Objective
+
+# cuDNN picks algorithms and cuBLAS allocates workspaces on first use. Neither can be captured.
+_WARM_UP_PASSES = 3
+
+
+class Graphs(Engine):
+    name = "graphs"
+    cuda: ClassVar[Any] = torch.cuda
+
+    def __init__(self, learners: Learners, objective: Objective, sample: Batch) -> None:
+        super().__init__(learners, objective, sample)
+        layout, rows = learners.layout, range(learners.count)
+        self._inputs = [[tensor.clone() for tensor in tensors(sample)] for _ in rows]
+        self._batches = [with_tensors(sample, inputs) for inputs in self._inputs]
+        self._losses = torch.zeros(learners.count, dtype=layout.dtype, device=layout.device)
+        self._present: list[bool] = []
+        self._streams = [self.cuda.Stream() for _ in rows]
+        random_state = self.cuda.get_rng_state()
+        self._graphs = [self._capture(row) for row in rows]
+        if not torch.equal(random_state, self.cuda.get_rng_state()):
+            # Graphs read their random offset from one shared cell, so those that draw take turns.
+            self._streams = [self._streams[0] for _ in rows]
+
+    def backward(self, batches: Sequence[Batch]) -> Tensor:
+        for inputs, batch in zip(self._inputs, batches, strict=True):
+            for fixed, tensor in zip(inputs, tensors(batch), strict=True):
+                fixed.copy_(tensor)
+        main = self.cuda.current_stream()
+        for stream, graph in zip(self._streams, self._graphs, strict=True):
+            stream.wait_stream(main)
+            with self.cuda.stream(stream):
+                graph.replay()
+        for stream in self._streams:
+            main.wait_stream(stream)
+        self._learners.packed = self._present
+        return self._losses.sum()
+
+    def _capture(self, row: int) -> Any:
+        stream = self._streams[row]
+        stream.wait_stream(self.cuda.current_stream())
+        with self.cuda.stream(stream):
+            for _ in range(_WARM_UP_PASSES):
+                self._pass(row)
+            self._check_for_waits(row)
+        self.cuda.current_stream().wait_stream(stream)
+        graph = self.cuda.CUDAGraph()
+        # NCCL's watchdog and a loader's pinning thread make CUDA calls of their own meanwhile.
+        with self.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            self._pass(row)
+        return graph
+
+    def _check_for_waits(self, row: int) -> None:
+        """Fail on `.item()` and its like here, since a capture that fails is hard to clean up."""
+        mode = self.cuda.get_sync_debug_mode()
+        self.cuda.set_sync_debug_mode("error")
+        try:
+            self._pass(row)
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            raise UnsupportedError("the forward pass reads a value back from the GPU") from None
+        finally:
+            self.cuda.set_sync_debug_mode(mode)
+
+    def _pass(self, row: int) -> None:
+        learner = self._learners.each[row]
+        loss = self._objective.loss(learner.module, self._batches[row])
+        scaled = self._objective.scaled(loss)
+        gradients = torch.autograd.grad(scaled, learner.parameters, allow_unused=True)
+        self._present = store(gradients, learner.gradients)
+        learner.reattach()
+        self._losses[row].copy_(loss.detach())

@@ -1,0 +1,61 @@
+"""All learners in one pass: the first learner's module, run under `vmap` on stacked tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from wattshed.train.batches import Batch, stacked, with_tensors
+from wattshed.train.engines.base import Engine, UnsupportedError, store
+from wattshed.train.engines.kernels import LearnerKernels
+from wattshed.train.learners import Learners
+from wattshed.train.objective import Objective
+
+
+class Vectorised(Engine):
+    name = "vectorised"
+    draws_like_loop = False
+
+    def __init__(self, learners: Learners, objective: Objective, sample: Batch) -> None:
+        super().__init__(learners, objective, sample)
+        self._sample = sample
+        self._weights = [view.data.requires_grad_() for view in learners.weight_views]
+        self._state = [*self._weights, *learners.buffers.values()]
+        self._names = [*(slot.name for slot in learners.layout.slots), *learners.buffers]
+        self._places = [learners.places(name) for name in self._names]
+        self._kernels = LearnerKernels(learners.count, learners.layout.device)
+
+    def backward(self, batches: Sequence[Batch]) -> Tensor:
+        total = self._losses(stacked(batches)).sum()
+        scaled = self._objective.scaled(total)
+        gradients = torch.autograd.grad(scaled, self._weights, allow_unused=True)
+        self._learners.packed = store(gradients, self._learners.gradient_views)
+        return total.detach()
+
+    def _losses(self, inputs: list[Tensor]) -> Tensor:
+        # One argument is enough for vmap, whose own wrapping of each is slow.
+        mapped = torch.vmap(lambda _: self._one_loss(inputs), randomness="different")
+        losses: Tensor = mapped(self._state[0])
+        return losses
+
+    def _one_loss(self, inputs: list[Tensor]) -> Tensor:
+        # `torch.func.functional_call` does this too, but finds every place again on each call, and
+        # does not notice a buffer that the forward pass replaces.
+        with self._kernels as kernels:
+            swaps = [
+                (name, table, key, table[key], kernels.wrap(tensor))
+                for name, places, tensor in zip(self._names, self._places, self._state, strict=True)
+                for table, key in places
+            ]
+            try:
+                for _, table, key, _, mapped in swaps:
+                    table[key] = mapped
+                batch = with_tensors(self._sample, map(kernels.wrap, inputs))
+                loss = self._objective.loss(self._learners.each[0].module, batch)
+                for name, table, key, _, mapped in swaps:
+                    if table[key] is not mapped:
+                        raise UnsupportedError(f"the forward pass reassigns {name}")
+                return loss
+            finally:
+                for _, table, key, own, _ in swaps:
+                    table[key] = own

@@ -1,0 +1,129 @@
+"""A run as a checkpoint holds it, and the way back, on the same devices or on others.
+
+Learner `row` of rank `rank` is number `row * ranks + rank` of the run, and gets that batch of each
+round. So where learners sit does not change the mathematics.
+"""
+
+from dataclasses import asdict
+from typing import Any
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.text import counted
+from wattshed.train import central
+from wattshed.train.checkpoints import plain
+from wattshed.train.learners import put_buffer
+from wattshed.train.run import Position, Run
+from wattshed.train.team import Start
+
+
+def capture(run: Run) -> dict[str, Any]:
+    """Every rank must call it. Only the first gets the learners of all."""
+    run.publish()
+    setup, team = run.setup, run.team
+    own = {
+        "streams": run.streams(),
+        "engine": team.wanted_engine if team.engine is None else team.engine.name,
+        "objective": setup.objective.state(),
+        "batches_in_epoch": run.own_batches_in_epoch,
+    }
+    ranks = setup.transport.collect((own, team.states()))
+    shared = {
+        "identity": _identity(run),
+        "model": setup.model.state_dict(),
+        "position": asdict(run.position),
+        "loss_in_epoch": run.losses.total,
+        "schedule": run.schedule.state(),
+        "rule": team.rule.state(),
+        "latest": team.rule.latest(),
+        "moving_average": None if run.average is None else run.average.weights,
+    }
+    state: dict[str, Any] = plain(shared)
+    state["ranks"] = [own for own, _ in ranks]
+    state["learners"] = [states[row] for row in range(team.count) for _, states in ranks]
+    return state
+
+
+def restore(run: Run, state: dict[str, Any]) -> None:
+    _check_identity(_identity(run), state["identity"])
+    setup, transport = run.setup, run.setup.transport
+    _restore_model(run, state["model"])
+    run.position = Position(**state["position"])
+    run.published_round = run.position.rounds
+    run.losses.total = state["loss_in_epoch"]
+    run.schedule.load_state(state["schedule"])
+    is_exact = _restore_team(run, state)
+    if run.average is not None:
+        saved = state["moving_average"]
+        run.average.weights.copy_(state["latest"] if saved is None else saved)
+    if len(state["ranks"]) != transport.ranks:
+        setup.objective.load_state(state["ranks"][0]["objective"])
+        run.own_batches_in_epoch = run.position.batches_in_epoch // transport.ranks
+        return
+    own = state["ranks"][transport.rank]
+    setup.objective.load_state(own["objective"])
+    run.own_batches_in_epoch = own["batches_in_epoch"]
+    run.saved_streams = own["streams"]
+    may_keep = setup.settings.compile or own["engine"] != "compiled"
+    if is_exact and setup.settings.engine == "auto" and may_keep:
+        run.team.wanted_engine = own["engine"]  # Another would round differently.
+
+
+def _restore_model(run: Run, saved: dict[str, Any]) -> None:
+    model = run.setup.model
+    for name, _ in list(model.named_buffers()):  # Some may have grown since the model was made.
+        if name in saved:
+            put_buffer(model, name, saved[name].to(run.setup.layout.device))
+    model.load_state_dict(saved, strict=False)
+
+
+def _restore_team(run: Run, state: dict[str, Any]) -> bool:
+    """Return whether every learner is back as it was."""
+    transport, learners = run.setup.transport, state["learners"]
+    count = run.team.count
+    if run.setup.settings.learners == "auto":
+        count = max(len(learners) // transport.ranks, 1)
+    run.replace_team(count, Start(state["latest"], {}, learners[0]["optimizer"]))
+    if (
+        count * transport.ranks != len(learners)
+        or run.team.rule.state().keys() != state["rule"].keys()
+    ):
+        run.say(
+            f"The checkpoint has {counted(len(learners), 'learner')} and this run has "
+            f"{count * transport.ranks}. They start again from the central model."
+        )
+        return False
+    run.team.load_states(learners[transport.rank :: transport.ranks])
+    run.team.rule.load_state(state["rule"])
+    return True
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    scheduler = run.schedule.scheduler
+    return {
+        "parameters": central.shapes(run.setup.model),
+        "layout": run.setup.layout.describe(),
+        "rule": run.setup.settings.rule,
+        "optimizer": type(run.schedule.optimizer).__name__,
+        "scheduler": None if scheduler is None else type(scheduler).__name__,
+    }
+
+
+def _check_identity(now: dict[str, Any], saved: dict[str, Any]) -> None:
+    difference = _first_difference(now, saved)
+    if difference is not None:
+        raise BadInputError(
+            f"it is from another run: {difference}. Give this run its own checkpoint folder."
+        )
+
+
+def _first_difference(now: dict[str, Any], saved: dict[str, Any]) -> str | None:
+    for name in now["parameters"] | saved["parameters"]:
+        there, here = (each["parameters"].get(name, "absent") for each in (saved, now))
+        if there != here:
+            return f"parameter {name} is {there} there and {here} here"
+    for part in ("rule", "optimizer", "scheduler"):
+        if now[part] != saved[part]:
+            return f"its {part} is {saved[part]}, and this run's is {now[part]}"
+    if now["layout"] != saved["layout"]:
+        return "its parameters differ in dtype, memory format, grouping or which are frozen"
+    return None

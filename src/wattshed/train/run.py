@@ -1,0 +1,185 @@
+"""A run: one team after another, with the schedule, counters and result that outlive them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wattshed.model.text import counted
+from wattshed.train import central
+from wattshed.train.batches import Batch, to_device
+from wattshed.train.layout import Layout, make_optimizer
+from wattshed.train.losses import LossWatch, diverged
+from wattshed.train.objective import Objective
+from wattshed.train.randomness import derive_seed, get_streams, seed_streams, set_streams
+from wattshed.train.rules import MovingAverage
+from wattshed.train.schedule import Schedule
+from wattshed.train.settings import Say, Settings
+from wattshed.train.team import Setup, Start, Team
+from wattshed.train.transport import Transport
+from wattshed.train.trials import Reviews
+
+
+@dataclass
+class Position:
+    """How far a run has come. Batches are counted over all learners of all ranks."""
+
+    seed: int
+    rounds: int = 0
+    batches: int = 0
+    epochs: int = 0
+    batches_in_epoch: int = 0
+    # Which call of `fit` this is, and the epoch and batch at which it began.
+    fit: int = 0
+    fit_began: int = 0
+    fit_began_at_batch: int = 0
+    losses: list[float] = field(default_factory=list)  # The mean of each finished epoch.
+    evaluations: list[tuple[int, float, float]] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass
+class Requests:
+    """What any one rank may ask of all, at the end of a round."""
+
+    stop: bool = False
+    save: bool = False
+    out_of_time: bool = False
+
+
+class Run:
+    def __init__(
+        self, model: nn.Module, settings: Settings, transport: Transport, say: Say
+    ) -> None:
+        central.prepare(model, transport)
+        lead = make_optimizer(settings.optimizer, model)
+        layout = Layout(model, lead, transport.device)
+        objective = Objective(settings, transport.device)
+        self.setup = Setup(settings, model, central.get_modes(model), layout, objective, transport)
+        self.say = say
+        self.schedule = Schedule(settings, lead)
+        self.losses = LossWatch(transport)
+        self.position = Position(seed=transport.lead(torch.initial_seed))
+        self.own_batches_in_epoch = 0
+        self.saved_streams: dict[str, Any] | None = None
+        self.reviews = Reviews(self.setup) if settings.learners == "auto" else None
+        weights = layout.read(model)
+        count = 1 if settings.learners == "auto" else int(settings.learners)
+        self.team = Team(self.setup, count, Start(weights, {}, None), say)
+        decay = settings.moving_average
+        self.average = None if decay is None else MovingAverage(decay, weights)
+        self.published_round = 0
+        self._has_begun = False
+
+    def begin(self) -> None:
+        """Take up the random streams, only now so that the script's own set-up draws as before."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        transport, position = self.setup.transport, self.position
+        if self.saved_streams is not None:
+            set_streams(self.saved_streams, transport.device)
+        elif transport.rank > 0:  # Ranks with one seed would all draw the same dropout masks.
+            seed = derive_seed(position.seed, position.rounds, transport.rank)
+            seed_streams(seed, transport.device)
+
+    def streams(self) -> dict[str, Any]:
+        waiting = None if self._has_begun else self.saved_streams
+        return waiting or get_streams(self.setup.transport.device)
+
+    def round(self, batches: Sequence[Batch], requests: Requests) -> Tensor | None:
+        """Train on at most one batch for each learner, and return the sum of their losses.
+
+        A rank with no batches takes part all the same; the result is None when no rank has any.
+        `requests` comes back with those of every rank.
+        """
+        team, transport = self.team, self.setup.transport
+        shrink = team.is_short_of_memory and team.count > 1
+        asked = (len(batches), shrink, requests.stop, requests.save, requests.out_of_time)
+        roll_call = transport.start_counting(asked)
+        # A rank that has a batch knows that the round will take place, and need not wait to hear.
+        loss = self._train(batches) if batches or roll_call()[0] else None
+        all_batches, shrinks, stops, saves, timeouts = roll_call()
+        requests.stop, requests.save, requests.out_of_time = stops > 0, saves > 0, timeouts > 0
+        if loss is not None:
+            self._count(len(batches), all_batches)
+            del team  # Its memory may be needed for the next.
+            self._tune(batches, all_batches, must_shrink=shrinks > 0)
+        return loss
+
+    def _train(self, batches: Sequence[Batch]) -> Tensor:
+        team, position, device = self.team, self.position, self.setup.layout.device
+        changes, dropped = self.schedule.take_changes()
+        if changes is not None:
+            team.optimizers.set_options(changes)
+        if dropped:
+            team.rule.restart()
+        if device.type != "cpu":
+            batches = [to_device(batch, device) for batch in batches]
+        loss = team.gradients(batches, position.rounds)
+        self.losses.add(loss, position.epochs, position.batches_in_epoch)
+        team.update(len(batches), position.rounds)
+        return loss
+
+    def _count(self, own_batches: int, all_batches: int) -> None:
+        position = self.position
+        position.rounds += 1
+        position.batches += all_batches
+        position.batches_in_epoch += all_batches
+        self.own_batches_in_epoch += own_batches
+        self.schedule.after_batches(all_batches)
+        if self.average is not None:
+            self.average.update(self.team.rule.central(), all_batches, position.batches)
+
+    def _tune(self, batches: Sequence[Batch], all_batches: int, *, must_shrink: bool) -> None:
+        if self.reviews is None:
+            return
+        present, tuner = self.team.count, self.reviews.tuner
+        self.reviews.batches_ahead -= all_batches
+        if must_shrink:
+            count, why = tuner.back_off(present), "memory ran out"
+        else:
+            count, why = self.reviews.after_round(self.team, batches), "they learn faster"
+        if count != present:
+            self.say(f"Going from {present} to {counted(count, 'learner')} a device: {why}.")
+            self.replace_team(count, self.team.start_for_another())
+
+    def replace_team(self, count: int, start: Start) -> None:
+        del self.team  # Both might not fit in memory.
+        self.team = Team(self.setup, count, start, self.say)
+
+    def end_epoch(self, score: float | None) -> None:
+        self.losses.read()
+        position = self.position
+        position.losses.append(self.losses.total / position.batches_in_epoch)
+        self.schedule.after_epoch(position.losses[-1], score)
+        self.leave_epoch()
+
+    def leave_epoch(self) -> None:
+        self.position.epochs += 1
+        self.position.batches_in_epoch = self.own_batches_in_epoch = 0
+        self.losses.total = 0.0
+
+    def publish(self) -> None:
+        """Bring the user's module up to date, if all is finite. Every rank must call it."""
+        self.losses.read()
+        transport, team = self.setup.transport, self.team
+        weights = team.rule.latest()
+        buffers = central.mean_buffers(team.learners, transport)
+        is_sound = all(rows.isfinite().all() for rows in (weights, *team.learners.weights))
+        if not all(transport.exchange(is_sound)):
+            raise diverged(f"the weights became NaN or infinite by batch {self.position.batches:,}")
+        self._publish(weights, buffers)
+
+    def publish_alone(self) -> None:
+        """The same with this rank's knowledge alone, so that one rank may look at the model."""
+        if self.published_round != self.position.rounds:
+            alone = Transport(self.setup.layout.device)
+            self._publish(self.team.rule.central(), central.mean_buffers(self.team.learners, alone))
+
+    def _publish(self, weights: Tensor, buffers: dict[str, Tensor]) -> None:
+        result = weights if self.average is None else self.average.weights
+        central.publish(self.setup.model, self.setup.layout, result, buffers)
+        self.published_round = self.position.rounds

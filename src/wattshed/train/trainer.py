@@ -1,0 +1,244 @@
+"""The public face of training."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.text import counted
+from wattshed.train import central
+from wattshed.train.batches import Batch
+from wattshed.train.checkpoints import plain
+from wattshed.train.display import Display
+from wattshed.train.feed import Feed
+from wattshed.train.fitting import Fit, FitResult, Goal
+from wattshed.train.keeper import Keeper
+from wattshed.train.run import Run
+from wattshed.train.settings import (
+    EngineName,
+    Evaluate,
+    Loss,
+    OptimizerFactory,
+    Precision,
+    RuleName,
+    SchedulerFactory,
+    SchedulerUnit,
+    Settings,
+)
+from wattshed.train.transport import connect
+
+
+class Trainer:
+    """Trains `model` with several learners on each device, under `python` or `torchrun` alike.
+
+    Args:
+        model: Any module. It is moved to the device, and becomes the central model.
+        optimizer: Makes an optimizer from a learner's parameters. `parameters.model` is that
+            learner's module, for groups chosen by layer.
+        loss: Takes a learner's module and one batch, and returns a scalar.
+        learners: How many on each device, or "auto" to start with one and tune.
+        rule: "sma" for model averaging, "average" for gradient averaging, "local" for local SGD.
+        alpha: How hard SMA pulls a learner toward the central model. Default: 1 / all learners.
+        central_momentum: The central model's momentum. Default: 0.9, or 0 with a period.
+        period: Rounds between synchronisations. Default: 1, or 8 for "local".
+        moving_average: The decay, for each batch, of an average that becomes the result.
+        scheduler: Makes a learning-rate scheduler from an optimizer.
+        scheduler_unit: "epoch", or "batch" for one step for each batch of any learner.
+            Default: "batch" for OneCycleLR and CyclicLR, else "epoch".
+        precision: "full", or "bf16" or "fp16" for mixed precision.
+        clip_norm: The largest norm of a learner's gradient.
+        engine: "auto" for the fastest that matches the loop. A named one must still match it.
+        compile: Whether "auto" also tries the compiled engine, which is slow to start.
+        device: Default: this rank's GPU, if there is one.
+        checkpoint: A folder to save in, and to resume from if it holds a checkpoint.
+        checkpoint_every_s: Seconds between checkpoints, besides one after each epoch.
+        quiet: Show no progress bar and no notes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: OptimizerFactory,
+        loss: Loss,
+        *,
+        learners: int | Literal["auto"] = "auto",
+        rule: RuleName = "sma",
+        alpha: float | None = None,
+        central_momentum: float | None = None,
+        period: int | None = None,
+        moving_average: float | None = None,
+        scheduler: SchedulerFactory | None = None,
+        scheduler_unit: SchedulerUnit | None = None,
+        precision: Precision = "full",
+        clip_norm: float | None = None,
+        engine: EngineName = "auto",
+        compile: bool = False,
+        device: str | torch.device | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every_s: float = 300,
+        quiet: bool = False,
+    ) -> None:
+        settings = Settings(
+            optimizer=optimizer,
+            loss=loss,
+            learners=learners,
+            rule=rule,
+            alpha=alpha,
+            central_momentum=central_momentum,
+            period=period,
+            moving_average=moving_average,
+            scheduler=scheduler,
+            scheduler_unit=scheduler_unit,
+            precision=precision,
+            clip_norm=clip_norm,
+            engine=engine,
+            compile=compile,
+            checkpoint_every_s=checkpoint_every_s,
+        )
+        self._transport = connect(model, device)
+        self._display = Display(leads=self._transport.rank == 0, quiet=quiet)
+        self._run = Run(model, settings, self._transport, self._display.say)
+        self._keeper = Keeper(self._run, checkpoint)
+        self._fits = 0
+        self._own_loop = ExitStack()
+        if rule == "sma" and settings.rounds_per_sync > 1 and settings.mu > 0:
+            self._display.say("Central momentum with a period above 1 can make training oscillate.")
+
+    def fit(
+        self,
+        loader: Iterable[Batch],
+        epochs: int = 1,
+        *,
+        evaluate: Evaluate | None = None,
+        evaluate_every: int | None = None,
+        target: float | None = None,
+        lower_is_better: bool = False,
+        time_limit_s: float | None = None,
+        sharded: bool | None = None,
+    ) -> FitResult:
+        """Train for `epochs`, less whatever a checkpoint shows that this call has already done.
+
+        Args:
+            loader: A DataLoader, or any iterable of batches. Each batch goes to one learner.
+            evaluate: Takes the central model and returns a score, after each epoch. Every rank
+                calls it, in eval mode and without gradients.
+            evaluate_every: Also evaluate after this many batches.
+            target: Stop at the first score that is at least this good.
+            lower_is_better: Whether the score is an error rather than an accuracy.
+            time_limit_s: Stop after this long.
+            sharded: Whether each rank's loader holds only its own part of the data. By default
+                it does if the ranks' loaders differ in length or in their first batch.
+        """
+        goal = Goal(epochs, evaluate, evaluate_every, target, lower_is_better, time_limit_s)
+        seed = self._run.position.seed
+        with closing(Feed(loader, self._transport, seed, sharded=sharded)) as feed:
+            if feed.is_sharded and sharded is None:
+                self._display.say("The ranks' loaders differ, so each trains on all of its own.")
+            result = Fit(self._keeper, self._display, feed, goal).carry_out(self._fits)
+        self._fits += 1
+        return result
+
+    def step(self, batches: Sequence[Batch]) -> Tensor:
+        """One round of your own loop, with a batch for each of this device's learners.
+
+        With fewer, the other learners sit the round out. With `learners="auto"` there may be more,
+        and they take as many rounds as they need. Returns their mean loss.
+        """
+        if not isinstance(batches, list | tuple) or not batches:
+            raise BadInputError("step takes a list with one batch for each learner.")
+        if len(batches) > self.learners and self._run.reviews is None:
+            raise BadInputError(
+                f"step got {len(batches)} batches for {counted(self.learners, 'learner')}. "
+                "Pass a list with one batch for each."
+            )
+        self._run.begin()
+        losses, rest = [], batches
+        while rest:
+            now, rest = rest[: self.learners], rest[self.learners :]
+            losses.append(self._keeper.round(now))
+        self._keeper.do_chores()
+        first, *others = (loss for loss in losses if loss is not None)
+        return sum(others, first) / len(batches)
+
+    def __enter__(self) -> Self:
+        """Around your own loop: a checkpoint on SIGTERM and at the end, and unequal ranks."""
+        self._run.begin()
+        self._own_loop.enter_context(self._keeper.listening())
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._own_loop:
+            if error_type is None:
+                while self._keeper.round([]) is not None:  # Other ranks still have data.
+                    self._keeper.do_chores()
+                self._keeper.finish()
+
+    def save(self) -> None:
+        """Write a checkpoint now. Every rank must call it."""
+        if not self._keeper.has_folder:
+            raise BadInputError('there is nowhere to save. Give the Trainer checkpoint="FOLDER".')
+        self._keeper.save()
+
+    def recalibrate(self, loader: Iterable[Batch]) -> None:
+        """Measure the central model's batch-norm statistics afresh, on all of `loader`."""
+        setup = self._run.setup
+        central.recalibrate(self.model, setup.modes, setup.objective, loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the central model's `state_dict`, on the CPU. It loads without wattshed."""
+        state: dict[str, Any] = plain(self.model.state_dict())
+        return state
+
+    @property
+    def model(self) -> nn.Module:
+        """The central model, or its moving average: the module that you passed, up to date."""
+        self._run.publish_alone()
+        return self._run.setup.model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Changes to its `param_groups` reach every learner. Do not step it."""
+        return self._run.schedule.optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        """In your own loop, step it yourself after each epoch if that is its unit."""
+        return self._run.schedule.scheduler
+
+    @property
+    def learners(self) -> int:
+        """How many this device runs now."""
+        return self._run.team.count
+
+    @property
+    def engine(self) -> str | None:
+        """The engine in use. It is chosen in the first full round."""
+        engine = self._run.team.engine
+        return None if engine is None else engine.name
+
+    @property
+    def notes(self) -> list[str]:
+        """What the trainer has decided, and why."""
+        return list(self._display.notes)
+
+    @property
+    def batches(self) -> int:
+        """How many all learners have trained on, those before a resumption included."""
+        return self._run.position.batches
+
+    @property
+    def rounds(self) -> int:
+        return self._run.position.rounds
+
+    @property
+    def rank(self) -> int:
+        return self._transport.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self._transport.device

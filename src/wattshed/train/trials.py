@@ -1,0 +1,185 @@
+"""The tuner's experiments: when they are held, on what data, and what they may cost.
+
+Before a review the run notes where the model stands, and keeps the batches that it trains on next.
+Trials replay those on copies, so they use up no data and leave no mark on the run.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from wattshed.train import central
+from wattshed.train.batches import Batch, tensors, to_device
+from wattshed.train.engines.base import is_out_of_memory
+from wattshed.train.randomness import side_streams
+from wattshed.train.team import Setup, Start, Team
+from wattshed.train.tuner import Tuner
+
+T = TypeVar("T")
+
+SHARE_OF_RUN = 0.05  # The most that trials may add to a run's time.
+_COUNTS = (1, 2, 4, 8, 16)
+_MAX_ALL_LEARNERS = 64
+_FIRST_REVIEW = 256  # In batches of one device, as are the next three.
+_WINDOW = 160
+_MIN_WINDOW = 40
+_TRIAL_COST = 200
+_MAX_KEPT_BYTES = 2**29
+
+
+class Reviews:
+    """Calls on the tuner at ever longer intervals, and again soon after it changes the count."""
+
+    def __init__(self, setup: Setup) -> None:
+        ranks = setup.transport.ranks
+        allowed = [
+            count
+            for count in _COUNTS[1:]
+            if count * ranks <= _MAX_ALL_LEARNERS and setup.settings.is_stable(count * ranks)
+        ]
+        self.tuner = Tuner([1, *allowed])
+        self.batches_ahead = 0  # As far as the run knows, on all ranks together.
+        # Compiling for each trial would cost far more than the trial.
+        engine = "vectorised" if setup.settings.engine == "compiled" else setup.settings.engine
+        self._setup = replace(setup, settings=replace(setup.settings, compile=False, engine=engine))
+        self._engines: dict[int, str] = {}
+        self._batches = 0
+        self._due = _FIRST_REVIEW
+        self._began = 0.0
+        self._spent_s = 0.0
+        self._start: Start | None = None
+        self._window = 0
+        self._kept: list[Batch] = []
+
+    def after_round(self, team: Team, batches: Sequence[Batch]) -> int:
+        """Note a round, whose batches are as the loader gave them. Return the next one's count."""
+        if self._batches == 0:
+            self._began = time.perf_counter()
+        self._batches += team.count
+        if self._batches < self._due:
+            return team.count
+        if self._start is None:
+            self._begin_window(team, batches)
+            return team.count
+        self._kept += batches
+        if self._batches < self._due + self._window:
+            return team.count
+        count = self._review(team.count, self._start)
+        self._start, self._kept = None, []
+        self._due = self._batches + (_FIRST_REVIEW if count != team.count else self._batches)
+        return count
+
+    def _begin_window(self, team: Team, batches: Sequence[Batch]) -> None:
+        if self.tuner.is_settled or not self._affordable():
+            self._due = self._batches + max(_FIRST_REVIEW, self._batches // 4)
+            return
+        size = sum(tensor.nbytes for tensor in tensors(batches[:1]) if not tensor.is_sparse)
+        fitting = _MAX_KEPT_BYTES // max(*self._setup.transport.exchange(size), 1)
+        self._window = min(max(fitting, _MIN_WINDOW), _WINDOW)
+        self._start, self._due = team.start_for_another(), self._batches
+
+    def _review(self, present: int, start: Start) -> int:
+        usable = min(self._setup.transport.exchange(len(self._kept)))
+        if usable < _MIN_WINDOW:  # Some rank has run out of data.
+            return present
+        began, scale = time.perf_counter(), self._setup.objective.state()
+        spent_before = self._spent_s
+
+        def affordable() -> bool:
+            self._spent_s = spent_before + time.perf_counter() - began
+            return self._affordable()
+
+        trials = Replays(self._setup, start, self._kept[:usable], self._engines, affordable)
+        with side_streams(self._setup.layout.device):
+            count = self.tuner.review(present, trials)
+        self._setup.objective.load_state(scale)
+        self._spent_s = spent_before + time.perf_counter() - began
+        return count
+
+    def _affordable(self) -> bool:
+        batch_s = (time.perf_counter() - self._began - self._spent_s) / self._batches
+        in_all = self._batches + max(self.batches_ahead, 0) / self._setup.transport.ranks
+        fits = self._spent_s + _TRIAL_COST * batch_s <= SHARE_OF_RUN * in_all * batch_s
+        return all(self._setup.transport.exchange(fits))
+
+
+class Replays:
+    """`tuner.Trials` on kept batches. The last fifth are never trained on, and score the result."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        start: Start,
+        batches: Sequence[Batch],
+        engines: dict[int, str],
+        affordable: Callable[[], bool],
+    ) -> None:
+        self.affordable = affordable
+        self._setup = setup
+        self._start = start
+        self._engines = engines
+        cut = len(batches) * 4 // 5
+        self._training, self._held_out = batches[:cut], batches[cut:]
+
+    def speed(self, count: int) -> float | None:
+        def measure() -> float:
+            team, batches = self._team(count), self._round(0, count)
+            engine = team.engine or team.loop
+            self._engines[count] = engine.name
+            if count > 1 and engine is team.loop:  # One after another, they cannot be faster.
+                return 0.0
+            return count / team.round_s(engine, batches)
+
+        speeds = self._setup.transport.exchange(_unless_out_of_memory(measure))
+        return None if None in speeds else min(filter(None, speeds), default=0.0)
+
+    def learns_faster(self, rival: int, present: int, speed_ratio: float) -> bool:
+        batches = len(self._training) / max(speed_ratio, 1)
+        rival_losses = self._losses_after(rival, batches * speed_ratio)
+        present_losses = self._losses_after(present, batches)
+        if rival_losses is None or present_losses is None:
+            return False
+        gains = torch.cat(self._setup.transport.exchange(present_losses - rival_losses))
+        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
+
+    def _losses_after(self, count: int, batches: float) -> Tensor | None:
+        # Memory is tried before any all-reduce, so that no rank is left waiting in one.
+        team = _unless_out_of_memory(lambda: self._team(count))
+        if not all(self._setup.transport.exchange(team is not None)) or team is None:
+            return None
+        for round_ in range(int(batches) // count):
+            team.gradients(self._round(round_, count), round_)
+            team.update(count, round_)
+        module, layout = team.learners.each[0].module, self._setup.layout
+        buffers = central.mean_buffers(team.learners, self._setup.transport)
+        central.publish(module, layout, team.rule.latest(), buffers)
+        with torch.no_grad(), side_streams(layout.device, seed=0):  # The same dropout for both.
+            losses = [
+                self._setup.objective.loss(module, to_device(batch, layout.device))
+                for batch in self._held_out
+            ]
+        return torch.stack(losses).cpu().double()
+
+    def _team(self, count: int) -> Team:
+        team = Team(self._setup, count, self._start, say=lambda note: None)
+        team.wanted_engine = self._engines.get(count, team.wanted_engine)
+        team.choose_engine(self._round(0, count))
+        return team
+
+    def _round(self, round_: int, count: int) -> list[Batch]:
+        batches = self._training[round_ * count : (round_ + 1) * count]
+        return [to_device(batch, self._setup.layout.device) for batch in batches]
+
+
+def _unless_out_of_memory(work: Callable[[], T]) -> T | None:
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
