@@ -1,0 +1,57 @@
+"""Each GPU's energy over time. Old spans are merged into longer ones, which loses no joules."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import astuple
+
+from wattshed.model.history import CardSpan
+from wattshed.store.database import Store
+
+# (age, length): spans past that age are merged up to that length.
+_COARSENING_S = ((6 * 3600, 300), (7 * 86400, 3600))
+_AMOUNTS = ("energy_j", "idle_s", "idle_j", "outsider_s", "outsider_j")
+_INSERT = "REPLACE INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+def put_spans(store: Store, spans: Iterable[CardSpan]) -> None:
+    """A span replaces any of its device that began at the same instant."""
+    with store.transaction() as database:
+        database.executemany(_INSERT, map(astuple, spans))
+
+
+def spans_between(store: Store, start_s: float, end_s: float, most: int) -> list[CardSpan]:
+    """The spans cut to the period, and merged into about `most` for each device."""
+    shares = ", ".join(f"total({amount} * share)" for amount in _AMOUNTS)
+    query = f"""
+        WITH cut AS (
+            SELECT *, max(start_s, ?1) AS from_s, min(end_s, ?2) AS to_s,
+                (min(end_s, ?2) - max(start_s, ?1)) / (end_s - start_s) AS share
+            FROM spans WHERE start_s < ?2 AND end_s > ?1 AND end_s > start_s
+        )
+        SELECT device, node, min(from_s), max(to_s), {shares} FROM cut
+        GROUP BY CAST((from_s - ?1) / ?3 AS INTEGER), device, node
+    """
+    rows = store.rows(query, start_s, end_s, (end_s - start_s) / most) if end_s > start_s else []
+    return [CardSpan(*row) for row in rows]
+
+
+def first_span_at_s(store: Store) -> float | None:
+    start_s: float | None = store.rows("SELECT min(start_s) FROM spans")[0][0]
+    return start_s
+
+
+def coarsen(store: Store, now_s: float) -> None:
+    totals = ", ".join(f"total({amount})" for amount in _AMOUNTS)
+    for age_s, length_s in _COARSENING_S:
+        # Age goes by a span's end: one that is still open may yet be replaced.
+        short = "FROM spans WHERE start_s < ?1 AND end_s < ?1 AND end_s - start_s < 0.9 * ?2"
+        parameters = (now_s - age_s) // length_s * length_s, length_s
+        merged = store.rows(
+            f"SELECT device, node, min(start_s), max(end_s), {totals} {short} "
+            "GROUP BY CAST(start_s / ?2 AS INTEGER), device, node",
+            *parameters,
+        )
+        if merged:
+            with store.transaction() as database:
+                database.execute(f"DELETE {short}", parameters)
+                database.executemany(_INSERT, merged)
