@@ -86,6 +86,11 @@ class Prune(Request, frozen=True, kw_only=True):
     older_than_s: Seconds | None = None
 
 
+class History(Request, frozen=True, kw_only=True):
+    since_s: float | None = None
+    until_s: float | None = None
+
+
 class Doctor(Request, frozen=True, kw_only=True):
     pass
 

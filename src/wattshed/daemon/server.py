@@ -53,6 +53,7 @@ class Server:
             requests.Retry: changes.retry,
             requests.Drain: changes.drain,
             requests.Prune: upkeep.prune,
+            requests.History: upkeep.accountant.history,
             requests.Doctor: partial(doctor, upkeep),
             requests.Shutdown: lambda call, request: stop(),
         }

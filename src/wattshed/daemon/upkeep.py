@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from wattshed.config.settings import read_settings
 from wattshed.daemon import requests
+from wattshed.daemon.accounting import Accountant
 from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
 from wattshed.model.errors import BadInputError
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 class Upkeep:
     def __init__(self, engine: Engine) -> None:
         self.settings_fault: str | None = None
+        self.accountant = Accountant(engine)
         self._engine = engine
         self._settings_stamp = self._stamp()
         self._prune_at_s = time.monotonic()
@@ -54,6 +56,7 @@ class Upkeep:
     async def _tick(self) -> None:
         await self.reload_settings()
         await self._engine.agent.refresh()
+        await self.accountant.tick()
         if self._engine.store_fault:
             self._engine.flush()
         if time.monotonic() >= self._prune_at_s:

@@ -32,11 +32,15 @@ _MIGRATIONS = (
     );
     CREATE INDEX ledger_by_end ON ledger (ended_at_s);
     CREATE TABLE spans (
-        device TEXT NOT NULL,
+        device TEXT NOT NULL,  -- the columns are a model.history.CardSpan's fields
+        node TEXT NOT NULL,
         start_s REAL NOT NULL,
-        seconds REAL NOT NULL,
+        end_s REAL NOT NULL,
         energy_j REAL NOT NULL,
-        outsider INTEGER NOT NULL,
+        idle_s REAL NOT NULL,
+        idle_j REAL NOT NULL,
+        outsider_s REAL NOT NULL,
+        outsider_j REAL NOT NULL,
         PRIMARY KEY (start_s, device)
     ) WITHOUT ROWID;
     CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL);
