@@ -122,6 +122,14 @@ def _percent(value: object) -> float:
     return parse_percent(str(value))
 
 
+def _pattern(value: object) -> str:
+    from wattshed.model.progress_pattern import compile_pattern
+
+    if not isinstance(value, str):
+        raise BadInputError(f"{quoted(value)} should be text.")
+    return compile_pattern(value).pattern
+
+
 def _profile(value: object) -> object:
     import msgspec
 
@@ -137,6 +145,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
         "group": Option("group", _group, "GROUP", "a name for several jobs together"),
         "max_running": Option("max_running", _integer(1), "N", "run at most N of the group at once"),
         "output": Option("output", packed, "PATH", "write the log here; {id} is the job's id"),
+        "progress": Option("progress_pattern", _pattern, "REGEX", "its groups find the count and the total"),
     },
     "where": {
         "gpus": Option("gpus", _integer(0), "N", "how many GPUs (default 1; 0 for none)"),

@@ -20,7 +20,7 @@ from wattshed.model.job import (
     Usage,
 )
 from wattshed.model.plan import Plan
-from wattshed.model.sample import Sample
+from wattshed.model.sample import Progress, Sample
 
 
 class Event(Struct, frozen=True):
@@ -94,6 +94,7 @@ class Exited(Event, frozen=True):
     key: AttemptKey
     outcome: Outcome
     usage: Usage = Usage()
+    progress: Progress | None = None
 
 
 class PlanReady(Event, frozen=True):

@@ -42,6 +42,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     group: Name | None = None
     max_running: PositiveCount | None = None
     output: str | None = None
+    progress_pattern: str | None = None
     variables: dict[str, str] = {}
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
     git: GitState | None = None

@@ -102,7 +102,11 @@ class Agent:
             await self.refresh(fresh=True)
         del self._tethers[key]
         self._publish()
-        self._emit(events.Exited(time.time(), self.name, key, record.outcome, record.usage))
+        self._emit(
+            events.Exited(
+                time.time(), self.name, key, record.outcome, record.usage, record.progress
+            )
+        )
 
     def _reported(self, key: AttemptKey, report: Report) -> None:
         if isinstance(report, Claim):

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from wattshed.model.job import GitState, Outcome, StopReason, Usage
-from wattshed.model.sample import Sample
+from wattshed.model.sample import Progress, Sample
 
 
 class Order(Struct, frozen=True, tag=True):
@@ -62,6 +62,7 @@ class Status(Struct, frozen=True, tag=True):
 class ExitRecord(Struct, frozen=True):
     outcome: Outcome
     usage: Usage = Usage()
+    progress: Progress | None = None
     version: int = 1
 
 

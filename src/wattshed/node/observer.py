@@ -11,7 +11,7 @@ from wattshed.metering.link import MeterLink
 from wattshed.metering.tally import Tally
 from wattshed.model.job import Usage
 from wattshed.model.readings import Reading
-from wattshed.model.sample import Sample
+from wattshed.model.sample import Progress, Sample
 
 _INTERVAL_S = 1.0
 _METER_TIMEOUT_S = 15.0
@@ -19,10 +19,15 @@ _METER_TIMEOUT_S = 15.0
 
 class Observer:
     def __init__(
-        self, meter_folder: str, gpus: tuple[str, ...], publish: Callable[[Sample], None]
+        self,
+        meter_folder: str,
+        gpus: tuple[str, ...],
+        progress: Callable[[], Progress | None],
+        publish: Callable[[Sample], None],
     ) -> None:
         self._link = MeterLink(meter_folder)
         self._gpus = gpus
+        self._progress = progress
         self._publish = publish
         self._tally = Tally(gpus)
         self._earlier_cpu_s = _reaped_cpu_s()
@@ -49,7 +54,8 @@ class Observer:
             live_cpu_s = sum(process.cpu_s for process in descendants(os.getpid()))
             # A process that was reaped during the listing would be counted twice.
             self._take(fresh=False, live_cpu_s=live_cpu_s - (_reaped_cpu_s() - reaped_s))
-            self._publish(Sample(time.time(), self._usage()))
+            progress = self._progress()  # First, so that it is never later than its sample.
+            self._publish(Sample(time.time(), self._usage(), progress))
 
     def _take(self, fresh: bool, live_cpu_s: float) -> Reading | None:
         self._cpu_s = max(self._cpu_s, _reaped_cpu_s() - self._earlier_cpu_s + live_cpu_s)

@@ -57,6 +57,7 @@ def job_order(
         interactive=spec.interactive,
         meter_folder=home.meter,
         gpus=tuple(gpu.id for gpu in gpus),
+        progress_pattern=spec.progress_pattern,
     )
 
 

@@ -24,6 +24,7 @@ from wattshed.node.folder import AttemptFolder
 from wattshed.node.log import Log
 from wattshed.node.messages import Attach, Claim, Command, ExitRecord, Halt, Order, Status, Steer
 from wattshed.node.observer import Observer
+from wattshed.node.progress.reader import ProgressReader
 from wattshed.node.termination import Termination
 
 _READ_BYTES = 1 << 16
@@ -41,6 +42,7 @@ class Supervisor:
         self._channels: list[Channel] = []
         self._samples: deque[Sample] = deque(maxlen=16)
         self._log: Log | None = None
+        self._reader: ProgressReader | None = None
         self._observer: Observer | None = None
         self._terminal: int | None = None
         self._attached: Channel | None = None
@@ -65,18 +67,18 @@ class Supervisor:
         self._adopt(first)
         try:
             self._open_log()
-            if self._order.meter_folder is not None:
-                self._observer = Observer(self._order.meter_folder, self._order.gpus, self._sampled)
+            self._open_observer()
             self._obey(first, early)
             outcome = self._run_command(environment)
         except StartError as error:
             outcome = Outcome(time.time(), error.exit_code, cause="not_started", detail=str(error))
         usage = self._observer.finish() if self._observer else Usage()
+        progress = self._reader.finish() if self._reader else None
         if self._log:
             if outcome.detail:
                 self._log.note(outcome.detail)
             self._log.close()
-        return ExitRecord(outcome, usage)
+        return ExitRecord(outcome, usage, progress)
 
     def _run_command(self, environment: dict[bytes, bytes]) -> Outcome:
         streams = self._await_streams() if self._order.interactive else self._open_streams()
@@ -111,6 +113,15 @@ class Supervisor:
         if order.heading:
             self._log.note(order.heading)
             self._log.flush()
+
+    def _open_observer(self) -> None:
+        order = self._order
+        if order.meter_folder is None or self._log is None:
+            return
+        self._reader = ProgressReader(self._folder.progress, order.progress_pattern, self._log.note)
+        self._observer = Observer(
+            order.meter_folder, order.gpus, self._reader.latest, self._sampled
+        )
 
     def _open_streams(self) -> list[int]:
         try:
@@ -180,7 +191,10 @@ class Supervisor:
         except OSError:  # Every process has closed its end.
             self._selector.unregister(self._terminal)
             self._terminal = None
-        self._log.feed(b"".join(parts))
+        data, at_s = b"".join(parts), time.time()
+        self._log.feed(data)
+        if self._reader and data:
+            self._reader.feed(data, at_s)
         self._flush_at_s = self._flush_at_s or time.monotonic() + _FLUSH_S
         return bool(parts)
 

@@ -1,0 +1,106 @@
+"""Reading a job's progress as its output arrives, at a bounded cost."""
+
+import re
+import time
+from collections.abc import Callable
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.sample import Progress
+from wattshed.node.progress.marks import HINT, read_marks
+from wattshed.node.progress.stated import PatternTooSlowError, ProgressFile, ProgressPattern
+from wattshed.node.progress.tracker import Tracker
+
+# Reading may take this share of the time, saved up to this much. Past that, output goes unread.
+_CPU_SHARE = 0.03
+_BURST_S = 0.1
+_MAX_LINES = 64
+_MAX_LINE_BYTES = 2048
+_MAX_LINE_CHARACTERS = 500
+# A smaller piece ends where the job's write did, and not in the middle of a number.
+_WHOLE_WRITE_BYTES = 4000
+
+_ESCAPE = re.compile(rb"\x1b\[[0-?]{0,64}[@-~]|\x08+")
+_BREAKS = (b"\r", b"\n")
+
+
+class ProgressReader:
+    """The progress file wins over the user's pattern, and that over what we recognise ourselves.
+
+    `feed` belongs to the main thread. `latest` may be called from one other.
+    """
+
+    def __init__(self, path: str, pattern: str | None, warn: Callable[[str], None]) -> None:
+        self._file = ProgressFile(path)
+        self._tracker = Tracker()
+        self._warn = warn
+        self._pattern: ProgressPattern | None = None
+        self._open_line = b""
+        self._open_line_read = False
+        self._fed_at_s = 0.0
+        self._credit_s = _BURST_S
+        self._skipped = b""
+        try:
+            self._pattern = ProgressPattern(pattern) if pattern else None
+        except BadInputError as error:
+            warn(f"--progress is ignored: {error}")
+
+    def feed(self, data: bytes, at_s: float) -> None:
+        """Take the output that arrived at `at_s`."""
+        earned_s = max(at_s - self._fed_at_s, 0) * _CPU_SHARE
+        self._credit_s = min(self._credit_s + earned_s, _BURST_S)
+        if self._credit_s > 0:
+            started_s = time.thread_time()
+            self._read_skipped()
+            self._take(data, at_s)
+            self._credit_s -= time.thread_time() - started_s
+        else:
+            self._skipped = (self._skipped + data[-_MAX_LINE_BYTES:])[-_MAX_LINE_BYTES:]
+        self._fed_at_s = at_s
+
+    def finish(self) -> Progress | None:
+        """The last progress, once the output has ended."""
+        self._read_skipped()
+        self._take(b"\n", self._fed_at_s)
+        return self.latest()
+
+    def latest(self) -> Progress | None:
+        pattern = self._pattern
+        return self._file.read() or (pattern and pattern.progress) or self._tracker.progress
+
+    def _read_skipped(self) -> None:
+        skipped, self._skipped = self._skipped, b""
+        if len(skipped) == _MAX_LINE_BYTES:  # Its first line has lost its start.
+            skipped = b"".join(skipped.splitlines(keepends=True)[1:])
+            self._open_line = b""
+        if skipped:
+            self._take(skipped, self._fed_at_s)
+
+    def _take(self, data: bytes, at_s: float) -> None:
+        if data.startswith(_BREAKS):
+            if not self._open_line_read:
+                self._read([self._open_line], self._fed_at_s)
+            self._open_line = b""
+        lines = (self._open_line + data).splitlines()
+        is_open = bool(lines) and not data.endswith(_BREAKS)
+        self._open_line = lines[-1][:_MAX_LINE_BYTES] if is_open else b""
+        # A bar's drawing has no end until the next one starts, which would be too late.
+        self._open_line_read = not is_open or len(data) < _WHOLE_WRITE_BYTES
+        self._read(lines if self._open_line_read else lines[:-1], at_s)
+
+    def _read(self, lines: list[bytes], at_s: float) -> None:
+        if self._pattern:
+            try:
+                self._pattern.update([_plain(line) for line in lines if line], at_s)
+            except PatternTooSlowError:
+                self._pattern = None
+                self._warn("--progress is ignored from here on: it takes too long to match")
+            else:
+                if self._pattern.progress:
+                    return
+        for line in list(filter(HINT.search, lines))[-_MAX_LINES:]:
+            self._tracker.update(read_marks(_plain(line)), at_s)
+
+
+def _plain(line: bytes) -> str:
+    text = _ESCAPE.sub(b"", line[:_MAX_LINE_BYTES]).decode(errors="replace")
+    return text[:_MAX_LINE_CHARACTERS]
