@@ -20,3 +20,14 @@ def queue(tmp_path, sysfs, monkeypatch):
     driver = Queue(tmp_path, monkeypatch)
     yield driver
     driver.close()
+
+
+@pytest.fixture
+def real_gpu_queue(tmp_path, monkeypatch):
+    driver = Queue(tmp_path, monkeypatch, hide_gpus=False)
+    try:
+        if not any(each["id"].startswith("GPU-") for each in driver.client.devices()):
+            pytest.skip("needs an NVIDIA GPU")
+        yield driver
+    finally:
+        driver.close()

@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import wattshed
-from tests.standin.waiting import eventually
+from tests.standin.waiting import eventually, is_alive
 
 COMMAND = [sys.executable, "-m", "wattshed"]
 
 
 class Queue:
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder, monkeypatch, hide_gpus=True):
         self.home = folder / "home"
         self.work = folder / "work"
         self.work.mkdir()
@@ -24,7 +24,7 @@ class Queue:
         self._background = []
         monkeypatch.setenv("WATTSHED_HOME", str(self.home))
         monkeypatch.chdir(self.work)
-        if "WATTSHED_STANDIN_NVML" not in os.environ:
+        if hide_gpus and "WATTSHED_STANDIN_NVML" not in os.environ:
             # The loader stops at a file of the right name that is not a library.
             (folder / "libnvidia-ml.so.1").touch()
             monkeypatch.setenv("LD_LIBRARY_PATH", str(folder))
@@ -97,7 +97,7 @@ class Queue:
     def kill_daemon(self, number=signal.SIGKILL):
         pid = self.daemon_pid()
         os.kill(pid, number)
-        eventually(lambda: not alive(pid))
+        eventually(lambda: not is_alive(pid))
 
     def processes(self):
         """The daemon, meter, supervisors and jobs of this queue: all carry its home."""
@@ -127,10 +127,3 @@ class Queue:
             process.communicate()
         log = self.home / "daemon.log"
         assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
-
-
-def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
-    except OSError:
-        return False

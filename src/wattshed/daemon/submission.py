@@ -18,7 +18,7 @@ from wattshed.daemon.selection import resolve
 from wattshed.daemon.views import JobViews
 from wattshed.model.errors import BadInputError, WattshedError, located
 from wattshed.model.job import Job, JobSpec
-from wattshed.model.text import quoted, unpack
+from wattshed.model.text import quoted
 from wattshed.store.database import StoreError, environment_digest
 
 MAX_DEPENDENCIES = 1_000_000
@@ -113,11 +113,8 @@ def check_spec(spec: JobSpec) -> JobSpec:
 
 def check_packed(texts: Iterable[str]) -> None:
     for text in texts:
-        try:
-            if "\0" in text and b"\0" in unpack(text):
-                raise ValueError
-        except ValueError:
-            raise BadInputError(f"{quoted(text)} holds a NUL character.") from None
+        if "\0" in text and re.search("\0(?![89a-f][0-9a-f])", text):
+            raise BadInputError(f"{quoted(text)} holds a NUL character.")
 
 
 def _link(call: Call, made: list[tuple[Batch, list[Job]]]) -> None:

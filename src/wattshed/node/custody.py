@@ -47,6 +47,7 @@ def take_charge(folder: AttemptFolder, connection: socket.socket) -> None:
 
 
 def _run(folder: AttemptFolder, order: Order, channel: Channel, early: list[Command]) -> ExitRecord:
+    os.umask(order.umask)
     port, token = reserve_port() or (None, None)
     environment = environment_of(order, port)
     git = git_state(unpack(order.directory), environment) if order.records_git else None
