@@ -1,7 +1,8 @@
 """A training script with every kind of state, for tests that kill it.
 
-python -m tests.train.job FOLDER [SIGNAL BATCH] sends SIGNAL to its whole process group when the
-scheduler reaches BATCH, unless it has resumed. It leaves its result in FOLDER/result.pt.
+`python -m tests.train.job FOLDER SIGNAL` sends SIGNAL to its process group in its second epoch,
+unless it has resumed. With "wait" for a signal, it writes its parent's id to FOLDER/waiting, and
+waits there for one. It leaves its result in FOLDER/result.pt.
 """
 
 import os
@@ -52,12 +53,21 @@ def train(folder, interrupt=lambda batch: None, *, workers=0, **options):
 
 
 if __name__ == "__main__":
-    folder, *blow = sys.argv[1:]
+    folder, blow = sys.argv[1:]
     is_resumed = Path(folder, "checkpoint.pt").exists()
 
     def interrupt(batch):
-        if blow and not is_resumed and batch == int(blow[1]):
-            os.killpg(0, signal.Signals[blow[0]])
+        if is_resumed or batch != 19:
+            return
+        if blow != "wait":
+            os.killpg(0, signal.Signals[blow])
+            return
+        signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        Path(folder, "waiting").write_text(f"{os.getppid()}\n")
+        while os.read(signals, 1)[0] != signal.SIGTERM:
+            pass
 
     finished, _ = train(folder, interrupt, workers=1)
     torch.save(finished.state_dict(), Path(folder, "result.pt"))

@@ -25,11 +25,22 @@ def terminate_at(wanted):
 
 @pytest.mark.parametrize(("name", "status"), [("SIGKILL", -9), ("SIGTERM", 143)])
 def test_a_process_that_is_killed_and_resumed_equals_an_unbroken_one(tmp_path, name, status):
-    command = [sys.executable, "-m", "tests.train.job", tmp_path, name, "19"]
+    command = [sys.executable, "-m", "tests.train.job", tmp_path, name]
     assert subprocess.run(command, cwd=ROOT, start_new_session=True).returncode == status
     saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
     assert saved["position"]["batches"] == (15 if name == "SIGKILL" else 23)
     assert gap(job.train(tmp_path, workers=2)[0], job.train(None, workers=1)[0]) == 0
+
+
+def test_as_a_restartable_job_it_survives_a_shutdown(queue, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = [sys.executable, "-m", "tests.train.job", "run", "wait"]
+    number = queue.client.submit(command, restartable=True)
+    supervisor = int(queue.read("run/waiting"))
+    os.kill(supervisor, signal.SIGTERM)
+    finished = queue.finish(number)
+    assert (finished["state"], finished["attempt"]) == ("done", 2), queue.client.logs(number)
+    assert gap(torch.load(queue.work / "run/result.pt"), job.train(None, workers=1)[0]) == 0
 
 
 @pytest.mark.parametrize("batch", [1, 9, 13, 24, 45])

@@ -1,6 +1,8 @@
 """A fast engine trains a model as the loop does, or says why not and leaves it to the loop."""
 
 import copy
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -78,6 +80,11 @@ def cnn():
     ).double()
 
 
+def pooled():
+    pools = [nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(nn.Conv2d(2, 3, 3), *pools, nn.Flatten()).double()
+
+
 def transformer():
     encoder = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
     return mlp(nn.Unflatten(1, (2, 4)), encoder, nn.Flatten())
@@ -100,6 +107,7 @@ MATCHING = {
     "unused layer": (lambda: mlp(Layer(lambda self, x: x, spare=nn.Linear(2, 2))), batches),
     "embedding": (embedded, token_batches),
     "transformer": (transformer, batches),
+    "average pools": (pooled, partial(batches, shape=(2, 6, 6))),
     "convolutions": (cnn, partial(batches, shape=(2, 6, 6))),
 }
 
@@ -280,6 +288,27 @@ def test_dict_batches_and_a_loss_with_its_own_penalty_are_vectorised():
 
     data = [{"x": x, "y": y, "weight": 0.01} for x, y in batches(12, size=12)]
     each, difference = beside_the_loop(mlp(), data, loss=penalised)
+    assert (each.engine, difference < 1e-12) == ("vectorised", True)
+
+
+Pair = namedtuple("Pair", "inputs labels")
+
+
+@dataclass(frozen=True)
+class Sample:
+    parts: UserDict
+
+
+def test_tensors_are_found_in_any_container_and_in_any_order():
+    def unpacking(model, batch):
+        return loss(model, batch.parts["pair"]) * batch.parts["weight"]
+
+    def packed(number, batch):
+        parts = [("pair", Pair(*batch)), ("weight", torch.tensor(0.5))]
+        return Sample(UserDict(parts[::-1] if number == 9 else parts))
+
+    data = [packed(*each) for each in enumerate(batches(12))]
+    each, difference = beside_the_loop(mlp(), data, loss=unpacking)
     assert (each.engine, difference < 1e-12) == ("vectorised", True)
 
 

@@ -15,6 +15,8 @@ if find_spec("torch") is None:
 
 from wattshed.train.fitting import Evaluation, FitResult
 from wattshed.train.losses import DivergedError
+from wattshed.train.racing import race
+from wattshed.train.standings import Race, Trial
 from wattshed.train.trainer import Trainer
 
-__all__ = ["DivergedError", "Evaluation", "FitResult", "Trainer"]
+__all__ = ["DivergedError", "Evaluation", "FitResult", "Race", "Trainer", "Trial", "race"]

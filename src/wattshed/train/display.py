@@ -16,12 +16,10 @@ _REFRESH_S = 0.5
 
 
 class Display:
-    """Only the leading rank shows or reports anything. Every rank keeps its notes."""
-
-    def __init__(self, *, leads: bool, quiet: bool) -> None:
-        self.notes: list[str] = []
-        self.reports_to_queue = leads
-        self._shows = leads and not quiet
+    def __init__(self, *, shows: bool, reports: bool) -> None:
+        self.notes: list[str] = []  # Kept even when they are not shown.
+        self._shows = shows
+        self._reports = reports
         self._bar: Progress | None = None
         self._refresh_at = 0.0
 
@@ -56,7 +54,7 @@ class Display:
 
     def update(self, done: int, total: int | None, label: str) -> None:
         self._refresh_at = time.monotonic() + _REFRESH_S
-        if self.reports_to_queue and total:
+        if self._reports and total:
             progress(min(done, total), total)
         if self._bar is not None:
             task = self._bar.task_ids[0]

@@ -52,7 +52,7 @@ class Feed:
         self._loader = loader
         self._transport = transport
         self._indexed = _Indexed(loader) if _is_indexed(loader) else None
-        length = _length(loader)
+        length = length_of(loader)
         self.is_sharded = transport.ranks > 1 and (
             self._differs_by_rank(length) if sharded is None else sharded
         )
@@ -92,11 +92,18 @@ class Feed:
         return len(set(self._transport.exchange((length, digest(first))))) > 1
 
 
-def _length(loader: object) -> int | None:
+def length_of(loader: object) -> int | None:
     try:
         return len(loader) if isinstance(loader, Sized) else None
     except TypeError:  # A DataLoader always has `__len__`, though its dataset may not.
         return None
+
+
+def loading_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The loader's arguments that say how batches are made, and not which."""
+    names = ["collate_fn", "pin_memory", "timeout", "num_workers", "worker_init_fn"]
+    names += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
+    return {name: getattr(loader, name) for name in names}
 
 
 def _samplers(loader: object) -> list[object]:
@@ -111,7 +118,7 @@ def _is_indexed(loader: object) -> bool:
         and type(loader).__iter__ is DataLoader.__iter__
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
-        and _length(loader) is not None
+        and length_of(loader) is not None
     )
 
 
@@ -160,19 +167,10 @@ class _Indexed:
     def __init__(self, loader: Any) -> None:
         self._given = loader
         self._plan: list[Any] = []
-        self._loader = DataLoader(
-            loader.dataset,
-            batch_sampler=self._plan,
-            num_workers=loader.num_workers,
-            collate_fn=loader.collate_fn,
-            pin_memory=loader.pin_memory,
-            timeout=loader.timeout,
-            worker_init_fn=partial(_start_worker, loader.worker_init_fn),
-            multiprocessing_context=loader.multiprocessing_context,
-            generator=torch.Generator(),  # Or starting an epoch would draw from the global stream.
-            prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers,
-        )
+        options = loading_options(loader)
+        options["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
+        options["generator"] = torch.Generator()  # Or each epoch would draw from the global stream.
+        self._loader = DataLoader(loader.dataset, batch_sampler=self._plan, **options)
 
     def batches(self, seed: int, first: int, stride: int) -> Batches:
         given = self._given

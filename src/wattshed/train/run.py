@@ -176,8 +176,9 @@ class Run:
     def publish_alone(self) -> None:
         """The same with this rank's knowledge alone, so that one rank may look at the model."""
         if self.published_round != self.position.rounds:
-            alone = Transport(self.setup.layout.device)
-            self._publish(self.team.rule.central(), central.mean_buffers(self.team.learners, alone))
+            rule, alone = self.team.rule, Transport(self.setup.layout.device)
+            weights = rule.latest() if self.setup.transport.ranks == 1 else rule.central()
+            self._publish(weights, central.mean_buffers(self.team.learners, alone))
 
     def _publish(self, weights: Tensor, buffers: dict[str, Tensor]) -> None:
         result = weights if self.average is None else self.average.weights

@@ -60,6 +60,8 @@ class Trainer:
         quiet: Show no progress bar and no notes.
     """
 
+    _reports_to_queue = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -101,7 +103,8 @@ class Trainer:
             checkpoint_every_s=checkpoint_every_s,
         )
         self._transport = connect(model, device)
-        self._display = Display(leads=self._transport.rank == 0, quiet=quiet)
+        leads = self._transport.rank == 0
+        self._display = Display(shows=leads and not quiet, reports=leads and self._reports_to_queue)
         self._run = Run(model, settings, self._transport, self._display.say)
         self._keeper = Keeper(self._run, checkpoint)
         self._fits = 0

@@ -10,6 +10,7 @@ loop takes over.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from wattshed.train.engines.base import UnsupportedError
+
+_POOLS = (functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d)
 
 
 class LearnerKernels(TorchFunctionMode):
@@ -37,7 +40,7 @@ class LearnerKernels(TorchFunctionMode):
             self._inside_vmap[Tensor.view] = _view
             self._outside_vmap = {
                 torch.conv2d: self._conv2d,
-                functional.max_pool2d: self._max_pool2d,
+                **{pool: partial(self._pool2d, pool) for pool in _POOLS},
                 functional.linear: self._linear,
                 functional.cross_entropy: self._cross_entropy,
             }
@@ -97,10 +100,12 @@ class LearnerKernels(TorchFunctionMode):
         options = (stride, padding, dilation, groups * self._count)
         return self._unfold(torch.conv2d(self._fold(input), weights, biases, *options))
 
-    def _max_pool2d(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    def _pool2d(
+        self, pool: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor | None:
         if input.ndim != 4 or not self._mapped(input):
             return None
-        return self._unfold(functional.max_pool2d(self._fold(input), *args, **kwargs))
+        return self._unfold(pool(self._fold(input), *args, **kwargs))
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         usual = (input.ndim, weight.ndim) == (2, 2) and weight.is_floating_point()

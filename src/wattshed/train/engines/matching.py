@@ -3,7 +3,6 @@
 Everything here changes the learners. The caller puts them back.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from wattshed.train.batches import Batch, form, tensors
+from wattshed.train.checkpoints import plain
 from wattshed.train.engines.base import Engine, UnsupportedError
 from wattshed.train.learners import Learners
 from wattshed.train.randomness import get_streams, side_streams
@@ -60,7 +60,7 @@ def check_for_hidden_state(loop: Engine, learners: Learners, batches: Sequence[B
             raise UnsupportedError(f"the forward pass reassigns {name}")
     for place, value in plain_attributes(first.module).items():
         before = attributes.get(place)
-        if before is not value and (form(before), form(value)) != (value, value):
+        if before is not value and (isinstance(value, Tensor) or form(before) != value):
             raise UnsupportedError(f"the forward pass changes {'.'.join(filter(None, place))}")
     if any(get_streams()[name] != streams[name] for name in ("numpy", "python")):
         raise UnsupportedError("the forward pass draws from NumPy's or Python's random numbers")
@@ -74,7 +74,7 @@ def check_match(
     An engine that is `traced` does not run the layers' Python, so their outputs cannot be watched.
     """
     device = learners.layout.device
-    start = [_clone(learners.state(row)) for row in range(learners.count)]
+    start = [plain(learners.state(row)) for row in range(learners.count)]
     draws = not engine.draws_like_loop and _draws(loop, batches, device)
 
     def observe(each: Engine, *, watch: bool) -> Outcome:
@@ -83,16 +83,11 @@ def check_match(
         with side_streams(device), _NoDropout() if draws else nullcontext():
             return _observe(each, learners, batches, watch=watch)
 
-    with _NoDropout() if draws else nullcontext():
-        if draws and _draws(loop, batches, device):
-            raise UnsupportedError("the model draws random numbers other than for dropout")
+    if draws:
+        with _NoDropout():
+            if _draws(loop, batches, device):
+                raise UnsupportedError("the model draws random numbers other than for dropout")
     _compare(observe(loop, watch=True), observe(engine, watch=not traced))
-
-
-def _clone(state: dict[str, Any]) -> dict[str, Any]:
-    weights = [part.to("cpu", copy=True) for part in state["weights"]]
-    buffers = {name: value.to("cpu", copy=True) for name, value in state["buffers"].items()}
-    return {"weights": weights, "buffers": buffers}
 
 
 def _draws(loop: Engine, batches: Sequence[Batch], device: torch.device) -> bool:
@@ -180,7 +175,7 @@ class _NoDropout(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = copy.copy(kwargs or {})
+        kwargs = dict(kwargs or {})
         if function in _DROPOUTS:
             return args[0]
         if function in _RATE_POSITIONS:
