@@ -11,15 +11,17 @@ TYPE_CHECKING = False  # `typing` takes 5 ms to import, and `submit` runs in she
 if TYPE_CHECKING:
     from wattshed.client.api import Client
     from wattshed.client.progress import progress
+    from wattshed.metering.measure import measure
     from wattshed.model.errors import BadInputError, WattshedError
 
 __version__ = "0.1.0"
-__all__ = ["BadInputError", "Client", "WattshedError", "progress"]
+__all__ = ["BadInputError", "Client", "WattshedError", "measure", "progress"]
 
 _MODULE_OF = {
     "BadInputError": "wattshed.model.errors",
     "Client": "wattshed.client.api",
     "WattshedError": "wattshed.model.errors",
+    "measure": "wattshed.metering.measure",
     "progress": "wattshed.client.progress",
 }
 

@@ -1,0 +1,79 @@
+"""Which GPUs a process may use, and which ones a person means."""
+
+from collections.abc import Mapping, Sequence
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.readings import GpuReading
+from wattshed.model.text import quoted
+
+CUDA_VISIBLE, CUDA_ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+
+
+def visible_gpus(gpus: Sequence[GpuReading], environment: Mapping[str, str]) -> list[GpuReading]:
+    nvidia, amd = (
+        sorted((gpu for gpu in gpus if gpu.vendor == vendor), key=_place)
+        for vendor in ("nvidia", "amd")
+    )
+    # ROCm's runtime filters first, and HIP then numbers what is left.
+    amd = _filtered(amd, environment.get("ROCR_VISIBLE_DEVICES"))
+    amd = _filtered(amd, environment.get("HIP_VISIBLE_DEVICES", environment.get(CUDA_VISIBLE)))
+    return _filtered(nvidia, environment.get(CUDA_VISIBLE)) + amd
+
+
+def order_in_doubt(gpus: Sequence[GpuReading], environment: Mapping[str, str]) -> bool:
+    """By default CUDA numbers the fastest card first, and NVML cannot say which that is."""
+    mixed = len({gpu.name for gpu in gpus if gpu.vendor == "nvidia"}) > 1
+    numbered = any(
+        word.strip().isdecimal() for word in environment.get(CUDA_VISIBLE, "").split(",")
+    )
+    return mixed and numbered and environment.get(CUDA_ORDER) != "PCI_BUS_ID"
+
+
+def environment_for(gpus: Sequence[GpuReading]) -> dict[str, str]:
+    """The variables that show a child just these GPUs."""
+    by_number = all(gpu.ordinal is not None for gpu in gpus)
+    listed = ",".join(str(gpu.ordinal) if by_number else gpu.id for gpu in gpus)
+    if gpus and gpus[0].vendor == "amd":
+        renumbered = ",".join(map(str, range(len(gpus))))
+        return {"ROCR_VISIBLE_DEVICES": listed, "HIP_VISIBLE_DEVICES": renumbered}
+    return {CUDA_ORDER: "PCI_BUS_ID", CUDA_VISIBLE: listed}
+
+
+def named_gpus(gpus: Sequence[GpuReading], names: Sequence[str]) -> list[GpuReading]:
+    """By index as the vendor's own tool shows it, or by id or the start of one."""
+    found: dict[str, GpuReading] = {}
+    for name in names:
+        matches = [gpu for gpu in gpus if str(gpu.index) == name] or _starting_with(gpus, name)
+        if not matches:
+            known = "".join(f"{gpu.index} ({gpu.name}), " for gpu in gpus)
+            raise BadInputError(f"there is no device {quoted(name)}. The choices are: {known}cpu.")
+        found |= {gpu.id: gpu for gpu in matches}
+    return list(found.values())
+
+
+def _place(gpu: GpuReading) -> int:
+    return gpu.index if gpu.ordinal is None else gpu.ordinal
+
+
+def _filtered(gpus: list[GpuReading], listed: str | None) -> list[GpuReading]:
+    """As the drivers read it: the list ends at the first entry that names nothing."""
+    if listed is None:
+        return gpus
+    found: dict[str, GpuReading] = {}
+    for word in map(str.strip, listed.split(",")):
+        matches = gpus[int(word[:9]) :][:1] if word.isdecimal() else _starting_with(gpus, word)
+        if not matches:
+            break
+        found[matches[0].id] = matches[0]
+    return list(found.values())
+
+
+def _starting_with(gpus: Sequence[GpuReading], start: str) -> list[GpuReading]:
+    """The GPU or the board that this begins the id of. Nothing if it could be several."""
+    if not start or start.isdecimal():
+        return []
+    matches = [gpu for gpu in gpus if gpu.id.startswith(start)]
+    if len(matches) == 1:
+        return matches
+    matches = [gpu for gpu in gpus if gpu.board_id.startswith(start)]
+    return matches if len({gpu.board_id for gpu in matches}) == 1 else []

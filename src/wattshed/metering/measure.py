@@ -1,0 +1,186 @@
+"""`wattshed.measure`: the energy of a block of Python."""
+
+import os
+import resource
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, Self, TypeVar, cast, overload
+
+from wattshed.hardware.survey import Surveyor
+from wattshed.hardware.visible import named_gpus, order_in_doubt, visible_gpus
+from wattshed.metering.frameworks import wait_for_devices
+from wattshed.metering.sampler import Sampler
+from wattshed.metering.window import PERIOD_S, Part, Result, Window, warnings_about
+from wattshed.model.energy import Source
+from wattshed.model.errors import WattshedError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Devices = Sequence[int | str]
+
+_ORDER_WARNING = (
+    "this machine's GPUs differ, so the numbers in CUDA_VISIBLE_DEVICES may not mean the cards "
+    "that are measured. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs."
+)
+
+
+class Measurement:
+    """A context manager and a decorator. Its figures are those of the last block or call to end."""
+
+    def __init__(self, devices: Devices | None = None, trace: bool = False) -> None:
+        if isinstance(devices, int | str):
+            devices = str(devices).split(",")
+        self._devices = None if devices is None else [str(one) for one in devices if one != "cpu"]
+        self._keeps_trace = trace
+        self._result: Result | None = None
+        #: With `trace`, the seconds since the start and each device's watts, ten times a second.
+        self.trace: list[tuple[float, dict[str, float]]] = []
+
+    def __enter__(self) -> Self:
+        _open.set((*_open.get(), (self, _Recording(self._devices, self._keeps_trace))))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        recording = next(one for owner, one in reversed(_open.get()) if owner is self)
+        _open.set(tuple(pair for pair in _open.get() if pair[1] is not recording))
+        self._result, self.trace = recording.finish(wait=kind is None), recording.trace
+        if kind is None:
+            for message in (*recording.warnings, *warnings_about(self._result)):
+                warnings.warn(f"wattshed.measure: {message}", RuntimeWarning, stacklevel=2)
+
+    def __call__(self, function: Function) -> Function:
+        """The decorated function has this object as its `measurement`."""
+        from inspect import iscoroutinefunction
+
+        def measured(*arguments: object, **options: object) -> object:
+            with self:
+                return function(*arguments, **options)
+
+        async def awaited(*arguments: object, **options: object) -> object:
+            with self:
+                return await function(*arguments, **options)
+
+        wrapper = wraps(function)(awaited if iscoroutinefunction(function) else measured)
+        vars(wrapper)["measurement"] = self
+        return cast(Function, wrapper)
+
+    def __repr__(self) -> str:
+        if self._result is None:
+            return "<Measurement, not ended>"
+        sources = ", ".join(f"{part}: {how}" for part, how in self.energy_source.items() if how)
+        return f"<Measurement {self.seconds:.3g} s, {self.energy_j:.4g} J ({sources})>"
+
+    @property
+    def seconds(self) -> float:
+        return self._ended.seconds
+
+    @property
+    def energy_j(self) -> float | None:
+        return self._ended.energy_j
+
+    @property
+    def gpu_energy_j(self) -> float | None:
+        return self._ended.gpu_energy_j
+
+    @property
+    def cpu_energy_j(self) -> float | None:
+        return self._ended.cpu_energy_j
+
+    @property
+    def energy_source(self) -> dict[str, Source | None]:
+        return self._ended.energy_source
+
+    @property
+    def mean_w(self) -> float | None:
+        return self._ended.mean_w
+
+    @property
+    def peak_w(self) -> float | None:
+        return self._ended.peak_w
+
+    @property
+    def edp(self) -> float | None:
+        return self._ended.edp
+
+    @property
+    def devices(self) -> tuple[Part, ...]:
+        return self._ended.devices
+
+    @property
+    def _ended(self) -> Result:
+        if self._result is None:
+            raise WattshedError("a measurement has figures only once its block or call has ended.")
+        return self._result
+
+
+@overload
+def measure(function: Function, /) -> Function: ...
+@overload
+def measure(*, devices: Devices | None = None, trace: bool = False) -> Measurement: ...
+def measure(
+    function: Function | None = None, /, *, devices: Devices | None = None, trace: bool = False
+) -> Function | Measurement:
+    """Measure the time and energy of a `with` block, or of each call of a decorated function.
+
+    It covers the CPUs, and the GPUs that this process can see or that `devices` names by index or
+    id. At both ends it waits for the work that PyTorch, JAX or TensorFlow has queued.
+    """
+    measurement = Measurement(devices, trace)
+    return measurement if function is None else measurement(function)
+
+
+class _Recording:
+    """One open window, and the thread that samples it."""
+
+    def __init__(self, devices: list[str] | None, keeps_trace: bool) -> None:
+        self.trace: list[tuple[float, dict[str, float]]] = []
+        self._keeps_trace = keeps_trace
+        self._sampler = Sampler(_surveyor(os.getpid()).survey)
+        listed = self._sampler.sample().gpus
+        gpus = visible_gpus(listed, os.environ) if devices is None else named_gpus(listed, devices)
+        in_doubt = devices is None and order_in_doubt(listed, os.environ)
+        self.warnings = [_ORDER_WARNING] if in_doubt else []
+        wait_for_devices()
+        self._window = Window(self._sampler.sample(full=False), gpus)
+        self._start_s, self._start_cpu_s = time.perf_counter(), _cpu_s()
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="wattshed.measure", daemon=True)
+        self._thread.start()
+
+    def finish(self, wait: bool) -> Result:
+        try:
+            if wait:
+                wait_for_devices()
+            seconds, cpu_s = time.perf_counter() - self._start_s, _cpu_s() - self._start_cpu_s
+        finally:
+            self._ending.set()
+            self._thread.join()
+        self._sample()
+        return self._window.result(seconds, cpu_s)
+
+    def _watch(self) -> None:
+        while not self._ending.wait(self._sampler.period_s(PERIOD_S)):
+            self._sample()
+
+    def _sample(self) -> None:
+        watts = self._window.add(self._sampler.sample(full=False))
+        if self._keeps_trace:
+            self.trace.append((time.perf_counter() - self._start_s, watts))
+
+
+# Kept for each thread and task, so that one object can be entered again while it is open.
+_open: ContextVar[tuple[tuple[Measurement, _Recording], ...]] = ContextVar("open", default=())
+
+
+@cache
+def _surveyor(pid: int) -> Surveyor:
+    """In this process, since it may have threads and cannot safely fork. One for each `pid`."""
+    return Surveyor()
+
+
+def _cpu_s() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
