@@ -42,7 +42,9 @@ def read_document(text: str) -> Trace:
         devices,
         whole.horizon_s,
         whole.pairs,
-        [f"The field {quoted(key)} is unknown, and was ignored." for key in reader.ignored],
+        assumptions=[
+            f"The field {quoted(key)} is unknown, and was ignored." for key in reader.ignored
+        ],
     )
 
 

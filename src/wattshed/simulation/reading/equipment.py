@@ -26,16 +26,19 @@ def equip(trace: Trace, order: ClusterOrder) -> None:
         type_name = matching_type(node.type, trace.types)
         if node.count:
             type_name = type_name or _introduce(trace, node.type)
-            add_node(trace, node.count, _like(trace, type_name, had))
+            _add_node(trace, node.count, _like(trace, type_name, had))
     if had and trace.devices and had[0].type != trace.devices[0].type:
         _restate_guesses(trace, had[0].type, trace.devices[0].type)
 
 
-def add_node(trace: Trace, size: int, like: WorkloadDevice) -> None:
-    taken = {name for each in trace.devices for name in (each.node, each.name.rpartition("/")[0])}
-    stem = short_type(like.type).replace(" ", "-")
-    node = next(name for n in count(1) if (name := stem + f"-{n}" * (n > 1)) not in taken)
-    trace.devices += [replace(like, name=f"{node}/{n}", node=node) for n in range(size)]
+def assume_cluster(trace: Trace, sizes: dict[str, int], reason: str) -> None:
+    """Give a trace that has no devices one node of each type."""
+    for name, size in sizes.items():
+        _add_node(trace, size, WorkloadDevice("", "", name))
+    spelled = ",".join(f"{size}x{printable(name)}" for name, size in sizes.items())
+    trace.assumptions.append(
+        f"The devices are assumed to be {spelled}: {reason}. Give your own with --cluster."
+    )
 
 
 def scale_to(trace: Trace, type_name: str, spec: GpuSpec) -> None:
@@ -84,11 +87,21 @@ def remarks_on_gaps(trace: Trace) -> Iterable[str]:
         yield f"Idle draw is unknown for {counted(unknown, 'device')}, and is left out."
 
 
+def _add_node(trace: Trace, size: int, like: WorkloadDevice) -> None:
+    taken = {name for each in trace.devices for name in (each.node, each.name.rpartition("/")[0])}
+    stem = short_type(like.type).replace(" ", "-")
+    node = next(name for n in count(1) if (name := stem + f"-{n}" * (n > 1)) not in taken)
+    trace.devices += [replace(like, name=f"{node}/{n}", node=node) for n in range(size)]
+
+
 def _introduce(trace: Trace, type_name: str) -> str:
     spec = find_gpu(type_name)
     types = ", ".join(map(quoted, trace.types))
     if spec is None:
         raise BadInputError(f"--cluster: {unknown_type(type_name)} The times are for {types}.")
+    if trace.recorded:  # `recorded.fill_in` scales to all types at once.
+        trace.types.append(type_name)
+        return type_name
     if not any(map(find_gpu, trace.types)):
         raise BadInputError(
             f"--cluster: there are no times for {quoted(type_name)}, and none can be scaled "

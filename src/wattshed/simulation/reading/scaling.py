@@ -6,9 +6,6 @@ from wattshed.model.gpu_specs import GpuSpec, find_gpu
 from wattshed.model.profile import Point
 from wattshed.simulation.reading.trace import Curves
 
-BUSY_SHARE_OF_RATED = 0.75
-IDLE_SHARE_OF_RATED = 0.12
-
 
 def speed_ratio(source: GpuSpec, target: GpuSpec) -> float:
     """A job is bound by some mix of these three, so this is the geometric mean of their ratios."""

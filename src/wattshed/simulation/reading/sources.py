@@ -1,14 +1,25 @@
 """Choosing the reader, and taking its trace to a workload."""
 
 from wattshed.config.text_files import read_text
-from wattshed.model.errors import located
+from wattshed.model.errors import BadInputError, located
 from wattshed.model.workload import Workload
 from wattshed.simulation.reading.checks import check_fit, check_parts
-from wattshed.simulation.reading.cluster import parse_cluster
+from wattshed.simulation.reading.cluster import ClusterOrder, parse_cluster
+from wattshed.simulation.reading.columns import is_table_header
 from wattshed.simulation.reading.document import read_document
 from wattshed.simulation.reading.equipment import equip, remarks_on_gaps
+from wattshed.simulation.reading.history import read_history
+from wattshed.simulation.reading.recorded import Period, fill_in
+from wattshed.simulation.reading.sacct import headless_sheet, is_sacct_header, read_sacct
+from wattshed.simulation.reading.sheet import find_sheet, lines_of
+from wattshed.simulation.reading.table import read_table
+from wattshed.simulation.reading.trace import MAX_JOBS, Trace
 
+HISTORY = "history"
 _MAX_BYTES = 256 << 20
+# A job has a row for each of its steps too.
+_MAX_LINES = 4 * MAX_JOBS
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def read_workload(
@@ -18,12 +29,40 @@ def read_workload(
     since_s: float | None = None,
     until_s: float | None = None,
 ) -> tuple[Workload, list[str]]:
-    """The workload at `source`, all checked, and sentences that say what was assumed."""
-    order = parse_cluster(cluster)
-    text = read_text(source, _MAX_BYTES)
+    """The workload in a file, or in "history", all checked, and sentences on what was assumed.
+
+    `since_s` and `until_s` choose recorded jobs by when they were submitted.
+    """
+    order, period = parse_cluster(cluster), Period(since_s, until_s)
+    if source.lower().endswith(_WORKBOOKS):
+        raise BadInputError(f"{source} is a workbook. Save its sheet as CSV.")
+    text = None if source == HISTORY else read_text(source, _MAX_BYTES)
     with located(source):
-        trace = read_document(text)
+        trace = read_history(period) if text is None else _read_file(text, order, period)
+        if period != Period() and not trace.recorded:
+            raise BadInputError("--since and --until apply only to history and to sacct exports.")
         check_parts(trace)
         equip(trace, order)
+        if trace.recorded:
+            fill_in(trace)
         check_fit(trace)
     return trace.workload(), [*trace.assumptions, *remarks_on_gaps(trace)]
+
+
+def _read_file(text: str, order: ClusterOrder, period: Period) -> Trace:
+    """The contents say what a file is, since exports carry any suffix."""
+    if not text.strip():
+        raise BadInputError("it is empty.")
+    if text.lstrip().startswith(("{", "[")):
+        return read_document(text)
+    if text.count("\n") > _MAX_LINES:
+        raise BadInputError(f"it has more rows than the limit of {_MAX_LINES:,}.")
+    lines = lines_of(text)
+    if sheet := find_sheet(lines, is_sacct_header) or headless_sheet(lines):
+        return read_sacct(sheet, order, period)
+    if sheet := find_sheet(lines, is_table_header):
+        return read_table(sheet, order)
+    raise BadInputError(
+        "it is not a JSON workload or an sacct export, and no row is the header of a table, "
+        'which has a "name" column and one for each GPU type: name,arrival,deadline,A100,V100.'
+    )

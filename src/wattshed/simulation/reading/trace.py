@@ -24,6 +24,8 @@ class Trace:
     devices: list[WorkloadDevice] = field(default_factory=list)
     horizon_s: float | None = None
     pairs: dict[str, dict[str, dict[str, float]]] | None = None
+    # Whether each job is one run that really happened, so that it has a time on one type alone.
+    recorded: bool = False
     assumptions: list[str] = field(default_factory=list)
 
     def add(self, place: str, job: WorkloadJob, curves: Curves) -> None:

@@ -1,0 +1,102 @@
+"""The queue's own past, from its daemon."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from wattshed.client.connection import Connection
+from wattshed.config.home import Home
+from wattshed.model.device import CPU_TYPE
+from wattshed.model.history import History
+from wattshed.model.ledger import Entry
+from wattshed.model.text import counted
+from wattshed.model.workload import WorkloadDevice
+from wattshed.simulation.reading.recorded import Period, Run, trace_of
+from wattshed.simulation.reading.trace import Trace
+
+# Every device of a workload is taken as a job takes a GPU, so slots go by a type of their own.
+_SLOT_TYPE = "CPU slot"
+_SHORTEST_RUN_S = 0.001
+_LEAST_IDLE_S = 5.0
+
+
+def read_history(period: Period) -> Trace:
+    answer = Connection(Home()).ask_raw("history", since_s=period.since_s)
+    return trace_of_history(msgspec.json.decode(answer, type=History), period)
+
+
+def trace_of_history(history: History, period: Period) -> Trace:
+    entries = [entry for entry in history.entries if period.holds(entry.submitted_at_s)]
+    on_gpus = [entry for entry in entries if CPU_TYPE not in entry.device_types]
+    chosen = on_gpus or entries
+    ended_s = {(entry.job, entry.attempt): entry.ended_at_s for entry in chosen}
+    runs = [
+        run
+        for entry in chosen
+        for run in _runs_of(entry, ended_s.get((entry.job, entry.attempt - 1)), history.now_s)
+    ]
+    trace = trace_of(runs, _assumptions(entries, chosen, on_gpus=bool(on_gpus)))
+    trace.devices = list(_devices(history, on_gpus=bool(on_gpus)))
+    trace.types = list(dict.fromkeys([*trace.types, *(each.type for each in trace.devices)]))
+    return trace
+
+
+def _devices(history: History, on_gpus: bool) -> Iterable[WorkloadDevice]:
+    for device, name in zip(history.devices, history.device_names(), strict=True):
+        if device.is_gpu == on_gpus:
+            type_name = device.type if on_gpus else _SLOT_TYPE
+            idle_w = _idle_w(history, device.id)
+            yield WorkloadDevice(name, device.node, type_name, idle_w, device.memory_bytes)
+
+
+def _runs_of(entry: Entry, requeued_at_s: float | None, now_s: float) -> Iterable[Run]:
+    seconds = max((entry.ended_at_s or now_s) - entry.started_at_s, _SHORTEST_RUN_S)
+    on_slots = CPU_TYPE in entry.device_types
+    energy_j = entry.energy.cpu_j if on_slots else entry.energy.gpu_j
+    is_last = entry.state not in (None, "cancelled")
+    for type_name, count in Counter(entry.device_types).items():
+        yield Run(
+            f"id {entry.job}",
+            f"{entry.job} {entry.name}",
+            entry.user,
+            _SLOT_TYPE if on_slots else type_name,
+            count,
+            requeued_at_s or entry.submitted_at_s,
+            entry.started_at_s,
+            seconds,
+            entry.deadline_s if is_last else None,
+            None if energy_j is None else energy_j / seconds / len(entry.devices),
+        )
+
+
+def _idle_w(history: History, device: str) -> float | None:
+    spans = [span for span in history.spans if span.device == device]
+    idle_s = sum(span.idle_s for span in spans)
+    return sum(span.idle_j for span in spans) / idle_s if idle_s >= _LEAST_IDLE_S else None
+
+
+def _assumptions(entries: list[Entry], chosen: list[Entry], on_gpus: bool) -> Iterable[str]:
+    def jobs(some: Iterable[Entry]) -> int:
+        return len({entry.job for entry in some})
+
+    if not chosen:
+        return
+    if on_gpus:
+        yield "Each job draws the mean GPU power that was recorded for it."
+    else:
+        yield "No job used a GPU, so the devices are CPU slots, and watts are the CPU's estimate."
+    for count, sentence in (
+        (jobs(entries) - jobs(chosen), "Left out: {} that held no GPU."),
+        (
+            jobs(entry for entry in chosen if entry.ended_at_s is None),
+            "Still running, and counted for the time so far: {}.",
+        ),
+        (
+            jobs(each for each in chosen if each.attempt > 1 or len(set(each.device_types)) > 1),
+            "Split into independent parts, one for each attempt and GPU type: {}.",
+        ),
+    ):
+        if count:
+            yield sentence.format(counted(count, "job"))
+    yield "The ledger keeps no priorities, dependencies or needs of type and memory."

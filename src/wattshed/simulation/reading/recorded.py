@@ -1,0 +1,148 @@
+"""From runs that really happened, each on one type of GPU, to jobs that could run on any."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.gpu_specs import find_gpu
+from wattshed.model.profile import Point
+from wattshed.model.text import counted, printable, quoted
+from wattshed.model.workload import WorkloadJob
+from wattshed.simulation.reading.equipment import assume_cluster, scale_to
+from wattshed.simulation.reading.trace import MAX_DEVICES, Trace
+
+UNTYPED = "GPU"
+_BUSY_SHARE_OF_RATED = 0.75
+_IDLE_SHARE_OF_RATED = 0.12
+
+
+class Run(Struct, frozen=True):
+    """Times are Unix times. `power_w` is the mean draw of each GPU."""
+
+    place: str
+    name: str
+    user: str | None
+    type: str
+    gpus: int
+    submitted_at_s: float
+    started_at_s: float
+    seconds: float
+    deadline_s: float | None = None
+    power_w: float | None = None
+
+
+class Period(Struct, frozen=True):
+    since_s: float | None = None
+    until_s: float | None = None
+
+    def holds(self, instant_s: float) -> bool:
+        return (self.since_s is None or instant_s >= self.since_s) and (
+            self.until_s is None or instant_s < self.until_s
+        )
+
+
+def trace_of(runs: list[Run], assumptions: Iterable[str]) -> Trace:
+    """Time 0 is the first submission, and idle draw counts until the last run really ended."""
+    trace = Trace(recorded=True, assumptions=list(assumptions))
+    if not runs:
+        raise BadInputError(" ".join(["it has no job to simulate.", *trace.assumptions]))
+    zero_s = min(run.submitted_at_s for run in runs)
+    uses: Counter[str] = Counter()
+    for run in sorted(runs, key=lambda run: run.submitted_at_s):
+        uses[run.name] += 1
+        name = run.name if uses[run.name] == 1 else f"{run.name} #{uses[run.name]}"
+        job = WorkloadJob(
+            name,
+            name,
+            run.seconds,
+            run.gpus,
+            run.submitted_at_s - zero_s,
+            None if run.deadline_s is None else max(run.deadline_s - zero_s, 0.0),
+            user=run.user,
+        )
+        trace.add(run.place, job, {run.type: (Point(1.0, power_w=run.power_w),)})
+    trace.horizon_s = max(0.0, *(run.started_at_s + run.seconds - zero_s for run in runs))
+    return trace
+
+
+def assume_devices(trace: Trace, runs: list[Run]) -> None:
+    sizes = {name: _peak([run for run in runs if run.type == name]) for name in trace.types}
+    if sum(sizes.values()) > MAX_DEVICES:
+        raise BadInputError(f"its jobs held more GPUs at once than the limit of {MAX_DEVICES:,}.")
+    assume_cluster(trace, sizes, "the most that the jobs held at once")
+
+
+def fill_in(trace: Trace) -> None:
+    """Once the devices are known, give every job a speed and a draw on each of their types."""
+    types = list(dict.fromkeys(device.type for device in trace.devices))
+    if types:
+        _adopt_strangers(trace, types)
+    specs = {name: spec for name in types if (spec := find_gpu(name))}
+    for name, spec in specs.items():
+        scale_to(trace, name, spec)
+    rated_w = {name: spec.tdp_w for name, spec in specs.items()}
+    _assume_draw(trace, {name: w * _BUSY_SHARE_OF_RATED for name, w in rated_w.items()})
+    _assume_idle_draw(trace, {name: w * _IDLE_SHARE_OF_RATED for name, w in rated_w.items()})
+    trace.assumptions.append(
+        "A record does not say how a job responds to a power limit, so none is simulated."
+    )
+
+
+def _peak(runs: list[Run]) -> int:
+    changes = [(run.started_at_s, run.gpus) for run in runs]
+    changes += [(run.started_at_s + run.seconds, -run.gpus) for run in runs]
+    return max(accumulate(change for _, change in sorted(changes)))
+
+
+def _adopt_strangers(trace: Trace, types: list[str]) -> None:
+    """A run on a type that is neither in the cluster nor in the specifications cannot be scaled."""
+    strangers: dict[str, list[int]] = {}
+    can_scale = any(map(find_gpu, types))
+    for index, job in enumerate(trace.jobs):
+        ((name, _),) = trace.profiles[job.profile].items()
+        if name not in types and not (can_scale and find_gpu(name)):
+            strangers.setdefault(name, []).append(index)
+            trace.profiles[job.profile] = {types[0]: (Point(1.0),)}
+    for name, indices in strangers.items():
+        unknown = "is not recorded" if name == UNTYPED else f"{quoted(name)} cannot be scaled"
+        trace.assumptions.append(
+            f"The GPU type {unknown} for {counted(len(indices), 'job')}, from "
+            f"{trace.places[indices[0]]} on. The recorded time is taken as that on "
+            f"{printable(types[0])}."
+        )
+
+
+def _assume_draw(trace: Trace, draws_w: dict[str, float]) -> None:
+    jobs, used_w = set(), {}
+    for job, curves in trace.profiles.items():
+        for name, power_w in draws_w.items():
+            if name in curves and curves[name][0].power_w is None:
+                curves[name] = (replace(curves[name][0], power_w=power_w),)
+                used_w[name] = power_w
+                jobs.add(job)
+    if jobs:
+        trace.assumptions.append(
+            f"Power was not recorded for {counted(len(jobs), 'job')}, and is assumed to be "
+            f"{_BUSY_SHARE_OF_RATED:.0%} of the GPU's rated power: {_listed(used_w)}."
+        )
+
+
+def _assume_idle_draw(trace: Trace, draws_w: dict[str, float]) -> None:
+    used_w = {}
+    for index, device in enumerate(trace.devices):
+        if device.idle_w is None and device.type in draws_w:
+            trace.devices[index] = replace(device, idle_w=draws_w[device.type])
+            used_w[device.type] = draws_w[device.type]
+    if used_w:
+        trace.assumptions.append(
+            f"Idle draw is assumed to be {_IDLE_SHARE_OF_RATED:.0%} of the rated power: "
+            f"{_listed(used_w)}."
+        )
+
+
+def _listed(draws_w: dict[str, float]) -> str:
+    return ", ".join(f"{power_w:.0f} W on {printable(name)}" for name, power_w in draws_w.items())

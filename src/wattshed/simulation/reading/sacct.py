@@ -1,0 +1,215 @@
+"""Slurm's accounting records, as `sacct` exports them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.text import counted, quoted
+from wattshed.simulation.reading import slurm
+from wattshed.simulation.reading.cluster import ClusterOrder
+from wattshed.simulation.reading.notation import Notation
+from wattshed.simulation.reading.recorded import UNTYPED, Period, Run, assume_devices, trace_of
+from wattshed.simulation.reading.sheet import Row, Sheet, headless_rows, key_of
+from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Trace
+
+_EXPORT = "sacct -a -X -P -S 2027-01-01 -o JobID,User,Submit,Start,End,Elapsed,AllocTRES"
+# Open XDMoD has sites export these columns, with no header.
+_XDMOD_COLUMNS = (
+    "JobID JobIDRaw Cluster Partition QOS Account Group GID User UID Submit Eligible Start End "
+    "Elapsed ExitCode State NNodes NCPUS ReqCPUS ReqMem ReqTRES AllocTRES Timelimit NodeList "
+    "JobName"
+)
+_RESOURCES = ("alloctres", "allocgres", "reqtres", "reqgres")
+_OWN_COLUMNS = {"elapsed", "elapsedraw", "start", "state", "partition", *_RESOURCES}
+_FREE_TEXT = ("submitline", "jobname", "comment")
+_NO_TIME = frozenset({"", "unknown", "none", "n/a", "na", "null", "-"})
+_NOTES = {
+    "outside": "Left out: {} submitted outside the period.",
+    "unstarted": "Left out: {} that never ran.",
+    "no_gpu": "Left out: {} that held no GPU.",
+    "running": "Still running at the export, and counted for the time so far: {}.",
+    "split": "Split into independent parts, one for each node and GPU type: {}.",
+}
+
+
+def is_sacct_header(cells: list[str]) -> bool:
+    keys = set(map(key_of, cells))
+    return bool(keys & {"jobid", "jobidraw"} and keys & _OWN_COLUMNS)
+
+
+def headless_sheet(lines: list[str]) -> Sheet | None:
+    """An export made with --noheader, if that is what the lines are."""
+    first = next((line for line in lines if line.strip()), "").split("|")
+    if len(first) < 2 or not slurm.JOB_ID.fullmatch(first[0].strip()):
+        return None
+    headings = _XDMOD_COLUMNS.split()
+    if len(first) < len(headings):
+        raise BadInputError(
+            f"it has no header, and not the {len(headings)} columns of Open XDMoD's export. "
+            f"Export it with a header: {_EXPORT}"
+        )
+    return Sheet(Row(0, headings), headless_rows(lines, "|"), "|")
+
+
+def read_sacct(sheet: Sheet, order: ClusterOrder, period: Period) -> Trace:
+    export = _Export(sheet, period)
+    runs = export.runs()
+    trace = trace_of(runs, export.assumptions())
+    if order.keeps_devices:
+        assume_devices(trace, runs)
+    return trace
+
+
+class _Export:
+    def __init__(self, sheet: Sheet, period: Period) -> None:
+        self._period = period
+        self._delimiter = sheet.delimiter
+        self._width = len(sheet.header.cells)
+        self._columns = {key_of(cell): n for n, cell in enumerate(sheet.header.cells)}
+        self._counts: Counter[str] = Counter()
+        with located(sheet.header.place):
+            self._check_columns()
+        self._rows = list(self._job_rows(sheet.rows))
+        dated = map(self._columns.get, ("submit", "start", "end"))
+        self._notation = Notation(self._rows, dated, sheet.delimiter)
+        self._has_gpus = any(slurm.gpus_in(self._resources(row)) for row in self._rows)
+
+    def runs(self) -> list[Run]:
+        # Exports that overlap list a job twice. A requeued job has another start.
+        runs: dict[tuple[str, float], Run] = {}
+        for row in self._rows:
+            with located(f"{row.place}, job {quoted(self._id(row))}"):
+                runs |= {(run.name, run.started_at_s): run for run in self._runs_of(row)}
+                if len(runs) > MAX_JOBS:
+                    raise BadInputError(f"there are more jobs than the limit of {MAX_JOBS:,}.")
+        return list(runs.values())
+
+    def assumptions(self) -> Iterable[str]:
+        for key, sentence in _NOTES.items():
+            if self._counts[key]:
+                yield sentence.format(counted(self._counts[key], "job"))
+        if self._counts["ran"] and not self._has_gpus:
+            yield "The export shows no GPU in AllocTRES, so each job is taken to need one."
+        if self._counts["ran"] and "submit" not in self._columns:
+            yield "The export has no Submit column, so each job arrives when it really started."
+        if self._counts["ran"]:
+            yield "sacct records no deadlines or dependencies, so the jobs have none."
+
+    def _check_columns(self) -> None:
+        has = self._columns.keys()
+        if not has & {"submit", "start"}:
+            missing = "Submit"
+        elif not has & {"elapsed", "elapsedraw"} and not has >= {"start", "end"}:
+            missing = "Elapsed"
+        else:
+            return
+        raise BadInputError(f"this sacct export has no {missing} column. Try: {_EXPORT}")
+
+    def _job_rows(self, rows: list[Row]) -> Iterable[Row]:
+        """Without the steps, which repeat their job, or the further lines of a job's script."""
+        for row in map(self._rejoined, rows):
+            match = slurm.JOB_ID.fullmatch(self._id(row))
+            if match is None and self._reads_straight(row):
+                raise BadInputError(f"{row.place}: {quoted(self._id(row))} is not a job id.")
+            if match and not match[2]:
+                yield row
+
+    def _rejoined(self, row: Row) -> Row:
+        """sacct does not escape its separator, so one in a job's name makes extra cells."""
+        extra = len(row.cells) - self._width
+        last = self._width - 1
+        free = [self._columns[key] for key in _FREE_TEXT if key in self._columns]
+        if extra <= 0 or not free:
+            return row
+        column = last if last in free and self._reads_straight(row) else min(free)
+        joined = self._delimiter.join(row.cells[column : column + extra + 1])
+        return Row(row.number, [*row.cells[:column], joined, *row.cells[column + extra + 1 :]])
+
+    def _reads_straight(self, row: Row) -> bool:
+        """Whether its date is in its column, as it is when the extra cells come later."""
+        return bool(re.match(r"\d{4}-\d\d-|\d{10}$", self._text(row, "submit", "start")))
+
+    def _runs_of(self, row: Row) -> list[Run]:
+        needed = [self._columns.get(key, 0) for key in ("submit", "start", "elapsed", "alloctres")]
+        if len(row.cells) <= max(needed):
+            raise BadInputError(f"it has {len(row.cells)} of the {self._width} columns.")
+        submitted_s, started_s, ended_s = (self._time(row, k) for k in ("submit", "start", "end"))
+        submitted_s = started_s if submitted_s is None else submitted_s
+        started_s = started_s if "start" in self._columns else submitted_s
+        seconds = self._seconds(row, started_s, ended_s)
+        parts = self._parts(row)
+        if submitted_s is not None and not self._period.holds(submitted_s):
+            self._counts["outside"] += 1
+        elif submitted_s is None or started_s is None or not seconds:
+            self._counts["unstarted"] += 1
+        elif not parts:
+            self._counts["no_gpu"] += 1
+        else:
+            running = self._text(row, "state") == "RUNNING" or (
+                ended_s is None and "end" in self._columns
+            )
+            self._counts.update(ran=1, running=running, split=len(parts) > 1)
+            user = self._text(row, "user") or None
+            run = Run(row.place, "", user, "", 0, submitted_s, started_s, seconds)
+            return [
+                replace(run, name=task + f"/{n}" * (len(parts) > 1), type=name, gpus=gpus)
+                for task in slurm.task_ids(self._id(row))
+                for n, (name, gpus) in enumerate(parts, 1)
+            ]
+        return []
+
+    def _parts(self, row: Row) -> list[tuple[str, int]]:
+        """A type and a count of GPUs for each node, since a simulated job has one of each."""
+        if not self._has_gpus:
+            return [(UNTYPED, 1)]
+        resources, listed = self._resources(row), self._text(row, "nnodes", "allocnodes")
+        nodes = slurm.nodes_in(resources) or (int(listed[:9]) if listed.isdecimal() else 1) or 1
+        counts = slurm.gpus_in(resources)
+        if resources == self._text(row, "reqgres"):  # This one alone counts for each node.
+            counts = {name: count * nodes for name, count in counts.items()}
+        if (total := sum(counts.values())) > MAX_DEVICES:
+            raise BadInputError(f"{total:,} GPUs is more than the limit of {MAX_DEVICES:,}.")
+        parts = []
+        for name, count in counts.items():
+            spread = min(count, max(round(nodes * count / total), 1))
+            parts += [(name, (count + n) // spread) for n in range(spread)]
+        return parts
+
+    def _seconds(self, row: Row, started_s: float | None, ended_s: float | None) -> float:
+        """Elapsed comes first: unlike End less Start, it knows of suspension and summer time."""
+        if raw := self._text(row, "elapsedraw"):
+            with located("ElapsedRaw"):
+                if (seconds := self._notation.number(raw)) is not None:
+                    return seconds
+        if (text := self._text(row, "elapsed")).casefold() not in (*_NO_TIME, "invalid"):
+            with located("Elapsed"):
+                return slurm.elapsed_s(text)
+        if started_s is None or ended_s is None:
+            return 0.0
+        if ended_s < started_s:
+            raise BadInputError("its End is before its Start.")
+        return ended_s - started_s
+
+    def _time(self, row: Row, key: str) -> float | None:
+        if (text := self._text(row, key)).casefold() in _NO_TIME:
+            return None
+        if text.isdecimal() and len(text) == 10:  # SLURM_TIME_FORMAT=%s
+            return float(text)
+        with located(key.capitalize()):
+            if (instant_s := self._notation.instant(text)) is None:
+                raise BadInputError(f'{quoted(text)} is not a time such as "2027-01-15T09:00:00".')
+        return instant_s
+
+    def _resources(self, row: Row) -> str:
+        texts = [self._text(row, key) for key in _RESOURCES]
+        return next((text for text in texts if "gpu" in text.lower()), "")
+
+    def _id(self, row: Row) -> str:
+        return self._text(row, "jobid", "jobidraw")
+
+    def _text(self, row: Row, *keys: str) -> str:
+        """The first of these cells that has something in it."""
+        return next(filter(None, (row.at(self._columns.get(key)) for key in keys)), "")

@@ -1,0 +1,133 @@
+"""Finding the header and the rows in a table, however a program or a person laid it out."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from wattshed.model.errors import BadInputError
+
+_DELIMITERS = ("|", "\t", ";", ",")
+_ALIGNED, _SPACED = r" {2,}|\t+", r"\s+"
+_HEADER_WITHIN_LINES = 50
+_RULE = re.compile(r"[-=:+|` ]*")
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+_SPACES = dict.fromkeys(map(ord, "\u00a0\u2009\u202f"), " ")
+
+
+class Row(Struct, frozen=True):
+    number: int
+    cells: list[str]
+
+    @property
+    def place(self) -> str:
+        return f"row {self.number}"
+
+    def at(self, column: int | None) -> str:
+        return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+class Sheet(Struct, frozen=True):
+    header: Row
+    rows: list[Row]
+    delimiter: str
+
+
+def key_of(heading: str) -> str:
+    """The same for "Job Name", "job_name" and "JobName"."""
+    return re.sub(r"[\W_]+", "", heading).casefold()
+
+
+def lines_of(text: str) -> list[str]:
+    return text.translate(_INVISIBLE | _SPACES).split("\n")
+
+
+def find_sheet(lines: list[str], is_header: Callable[[list[str]], bool]) -> Sheet | None:
+    """The table under the first line that `is_header` accepts. Titles may stand above it."""
+    for index, line in enumerate(islice(lines, _HEADER_WITHIN_LINES)):
+        for delimiter in _likely_delimiters(line):
+            cells = _split(line.lstrip("#"), delimiter)
+            if is_header(cells):
+                body = lines[index + 1 :]
+                rows = _rows(body, index + 2, delimiter, line)
+                keys = _keys(cells)
+                # Joined exports repeat the header.
+                kept = [r for r in rows if len(r.cells) < len(keys) or not _repeats(r, keys)]
+                return Sheet(Row(index + 1, cells), kept, delimiter)
+    return None
+
+
+def headless_rows(lines: list[str], delimiter: str) -> list[Row]:
+    return list(_rows(lines, 1, delimiter, ""))
+
+
+def _likely_delimiters(line: str) -> list[str]:
+    present = sorted((each for each in _DELIMITERS if each in line), key=line.count, reverse=True)
+    return present or [_ALIGNED, _SPACED]
+
+
+def _keys(cells: list[str]) -> list[tuple[int, str]]:
+    return [(column, key_of(cell)) for column, cell in enumerate(cells) if cell]
+
+
+def _repeats(row: Row, keys: list[tuple[int, str]]) -> bool:
+    return all(key_of(row.at(column)) == key for column, key in keys)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if delimiter not in _DELIMITERS:
+        return [cell.strip('"') for cell in re.split(delimiter, line.strip())]
+    try:
+        return _cleaned(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+    except csv.Error:
+        return []
+
+
+def _rows(lines: list[str], first: int, delimiter: str, header: str) -> Iterator[Row]:
+    rows: Iterable[Row]
+    if delimiter not in _DELIMITERS:
+        rows = _aligned_rows(lines, first, delimiter)
+    elif delimiter == "|" and '"' not in header:
+        # sacct quotes nothing, so a quote in a job's name is only a quote.
+        rows = (Row(number, _cleaned(line.split("|"))) for number, line in enumerate(lines, first))
+    else:
+        rows = _quoted_rows(lines, first, delimiter)
+    return (row for row in rows if not _RULE.fullmatch("".join(row.cells)))
+
+
+def _aligned_rows(lines: list[str], first: int, delimiter: str) -> Iterator[Row]:
+    """A rule under the header, as sacct prints, shows the columns even where a cell is empty."""
+    ruled = bool(lines) and re.fullmatch(r" *-+( +-+)+ *", lines[0])
+    starts = [dashes.start() for dashes in re.finditer("-+", lines[0])] if ruled else []
+    columns = [slice(*ends) for ends in zip([0, *starts[1:]], [*starts[1:], None], strict=True)]
+    for number, line in enumerate(lines, first):
+        cells = _cleaned([line[each] for each in columns]) if ruled else _split(line, delimiter)
+        yield Row(number, cells)
+
+
+def _quoted_rows(lines: list[str], first: int, delimiter: str) -> Iterator[Row]:
+    # Strict, since a quote that is never closed would otherwise swallow the rows after it.
+    padding = re.compile(rf'" +(?={re.escape(delimiter)}|$)')
+    unpadded = (padding.sub('"', line) + "\n" for line in lines)
+    reader = csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = first
+    try:
+        for cells in reader:
+            yield Row(number, _cleaned(cells))
+            number = first + reader.line_num
+    except csv.Error as error:
+        cause = "a cell is too long" if "limit" in str(error) else "its quotes do not pair up"
+        raise BadInputError(f"row {number}: {cause}.") from None
+
+
+def _cleaned(cells: list[str]) -> list[str]:
+    return [_unguarded(cell.strip()) for cell in cells]
+
+
+def _unguarded(cell: str) -> str:
+    """Exports write ="007" or '007 to keep a spreadsheet from making a number of it."""
+    if cell.startswith('="') and cell.endswith('"'):
+        return cell[2:-1]
+    return cell[1:] if cell[:1] == "'" and cell[1:2].isdigit() and cell[-1] != "'" else cell

@@ -1,0 +1,187 @@
+"""The table that people type: a job to a row, and a column of run times for each GPU type."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import TypeVar
+
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.profile import Point
+from wattshed.model.text import printable, quoted
+from wattshed.model.units import MAX_DURATION_S, parse_duration, parse_size
+from wattshed.model.workload import WorkloadJob
+from wattshed.simulation.reading.cluster import ClusterOrder
+from wattshed.simulation.reading.columns import Column, read_columns
+from wattshed.simulation.reading.equipment import assume_cluster
+from wattshed.simulation.reading.notation import Notation
+from wattshed.simulation.reading.sheet import Row, Sheet, key_of
+from wattshed.simulation.reading.trace import Curves, Trace
+
+T = TypeVar("T")
+_BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "none", "null", "oom"})
+_MAX_WHOLE = 1_000_000
+_MAX_WATTS = 10_000
+
+
+def read_table(sheet: Sheet, order: ClusterOrder) -> Trace:
+    table = _Table(sheet, order)
+    trace = Trace(types=list(table.columns.times))
+    for row in table.rows:
+        with located(table.place_of(row)):
+            trace.add(row.place, *table.job(row))
+    trace.assumptions += [
+        f"The column {quoted(heading)} is not one that wattshed reads, and was ignored."
+        for heading in table.columns.ignored
+    ]
+    trace.assumptions += [
+        f"Row {row.number}, {quoted(next(filter(None, row.cells)))}, is not a job. It was left out."
+        for row in table.remarks
+    ]
+    if order.keeps_devices and trace.jobs:
+        _assume_devices(trace)
+    return trace
+
+
+class _Table:
+    def __init__(self, sheet: Sheet, order: ClusterOrder) -> None:
+        with located(sheet.header.place):
+            self.columns = read_columns(sheet.header.cells, order.types)
+        self._width = len(sheet.header.cells)
+        self._fields = self.columns.fields
+        self.rows, self.remarks = self._jobs_and_remarks(sheet.rows)
+        timed = [self._fields.get("arrival"), self._fields.get("deadline")]
+        numeric = [*filter(None, timed), *self.columns.times.values(), *self.columns.watts.values()]
+        self._notation = Notation(self.rows, (each.index for each in numeric), sheet.delimiter)
+
+    def place_of(self, row: Row) -> str:
+        name = row.at(self._fields["name"].index)
+        return f"{row.place}, job {quoted(name)}" if name else row.place
+
+    def job(self, row: Row) -> tuple[WorkloadJob, Curves]:
+        if any(row.cells[self._width :]):
+            raise BadInputError(
+                f"it has more cells than the header's {self._width}. "
+                "Put quotes around a cell that holds the separator."
+            )
+        times_s = {
+            name: seconds
+            for name, column in self.columns.times.items()
+            if (seconds := self._cell(row, column, self._run_time)) is not None
+        }
+        if not times_s:
+            raise BadInputError("it fits nowhere: it has no run time for any GPU type.")
+        work = min(times_s.values())
+        curves: Curves = {
+            name: (
+                Point(work / s, power_w=self._cell(row, self.columns.watts.get(name), self._watts)),
+            )
+            for name, s in sorted(times_s.items())
+        }
+        return self._described(row, work), curves
+
+    def _described(self, row: Row, work: float) -> WorkloadJob:
+        def field(name: str, parse: Callable[[str, Column], T]) -> T | None:
+            return self._cell(row, self._fields.get(name), parse)
+
+        name = row.at(self._fields["name"].index)
+        arrival_s, deadline_s = (
+            field("arrival", self._moment) or 0.0,
+            field("deadline", self._moment),
+        )
+        if deadline_s is not None and deadline_s < arrival_s:
+            raise BadInputError("its deadline is before its arrival. Both count from time 0.")
+        after = field("after", lambda text, _: re.split(r"\s*[,;]\s*", text)) or ()
+        return WorkloadJob(
+            name,
+            name,
+            work,
+            gpus=field("gpus", _count) or 1,
+            arrival_s=arrival_s,
+            deadline_s=deadline_s,
+            memory_bytes=field("memory", lambda text, _: parse_size(text)),
+            user=field("user", lambda text, _: text),
+            priority=field("priority", _whole) or 0,
+            after=tuple(filter(None, after)),
+        )
+
+    def _jobs_and_remarks(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
+        """Remarks are comments, and the totals and footnotes that follow the last job."""
+        jobs = [row for row in rows if not re.match(r"#(?!\d)", row.cells[0])]
+        remarks: list[Row] = []
+        while jobs and self._is_a_footer(jobs[-1], jobs[-2:][0]):
+            remarks.insert(0, jobs.pop())
+        return jobs, remarks
+
+    def _is_a_footer(self, row: Row, above: Row) -> bool:
+        first, *rest = filter(None, row.cells)
+        if key_of(first) in ("total", "totals", "grandtotal", "sum"):
+            return True
+        return not rest and (row.number > above.number + 1 or " " in first)
+
+    def _cell(self, row: Row, column: Column | None, parse: Callable[[str, Column], T]) -> T | None:
+        if column is None or (text := row.at(column.index)).casefold() in _BLANKS:
+            return None
+        with located(printable(column.heading)):
+            return parse(text, column)
+
+    def _duration(self, text: str, column: Column) -> float:
+        number = self._notation.number(text)
+        if number is None:
+            return parse_duration(re.sub(r"(?<=\d),(?=\d\d?(?!\d) ?[a-z]+$)", ".", text))
+        if number * column.unit_s > MAX_DURATION_S:
+            raise BadInputError(f"{quoted(text)} is longer than the limit of 10 years.")
+        return number * column.unit_s
+
+    def _run_time(self, text: str, column: Column) -> float:
+        if (seconds := self._duration(text, column)) < 1e-6:
+            raise BadInputError(
+                "a run takes some time. Leave the cell empty if it cannot run there."
+            )
+        return seconds
+
+    def _moment(self, text: str, column: Column) -> float:
+        instant_s = self._notation.instant(text)
+        if instant_s is None:
+            return self._duration(text, column)
+        if self._time_zero_s is None:
+            raise BadInputError(f"{quoted(text)} is a date, so the arrivals must be dates too.")
+        is_a_due_day = column is self._fields.get("deadline") and ":" not in text
+        return instant_s + (86_399 if is_a_due_day else 0) - self._time_zero_s
+
+    def _watts(self, text: str, column: Column) -> float:
+        power_w = self._notation.number(text.rstrip("Ww "))
+        if power_w is None or power_w > _MAX_WATTS:
+            raise BadInputError(f"{quoted(text)} is not the watts of one GPU.")
+        return power_w
+
+    @cached_property
+    def _time_zero_s(self) -> float | None:
+        """Where arrivals are dates, time 0 is the first. A wrong one is named with its own row."""
+        column, instants_s = self._fields.get("arrival"), []
+        for text in (row.at(column.index) for row in self.rows) if column else ():
+            with suppress(BadInputError):
+                instants_s.append(self._notation.instant(text))
+        return min((each for each in instants_s if each is not None), default=None)
+
+
+def _whole(text: str, column: Column) -> int:
+    with suppress(ValueError):
+        number = float(re.sub(r",(?=0{1,2}$)", ".", text.replace("\u2212", "-")))
+        if number.is_integer() and abs(number) <= _MAX_WHOLE:
+            return int(number)
+    raise BadInputError(f"{quoted(text)} is not a whole number of at most {_MAX_WHOLE:,}.")
+
+
+def _count(text: str, column: Column) -> int:
+    if (count := _whole(text, column)) < 1:
+        raise BadInputError(f"a job needs at least 1, not {quoted(text)}.")
+    return count
+
+
+def _assume_devices(trace: Trace) -> None:
+    sizes = dict.fromkeys(trace.types, 1)
+    for job in trace.jobs:
+        for name in trace.profiles[job.profile]:
+            sizes[name] = max(sizes[name], job.gpus)
+    assume_cluster(trace, sizes, "enough of each type for the widest job")
