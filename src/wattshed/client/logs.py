@@ -92,6 +92,11 @@ class Follower:
     def _redraw(self, rows: list[bytes], size: os.terminal_size) -> None:
         pairs = enumerate(zip(rows, self._shown, strict=False))
         same = next((i for i, (a, b) in pairs if a != b), min(len(rows), len(self._shown)))
+        if same == len(self._shown) - 1 < len(rows) and rows[same].startswith(self._shown[same]):
+            # The last row has only grown, perhaps to more than the screen holds.
+            self._out.write(b"".join(rows[same:])[len(self._shown[same]) :])
+            self._shown = rows[:]
+            return
         # Rows that have scrolled off the screen cannot be reached.
         while (up := _height(self._shown[same:], size.columns)) >= size.lines:
             same += 1

@@ -2,13 +2,23 @@
 
 import os
 import stat
+import time
+from collections import deque
 from contextlib import suppress
 
 from wattshed.model.log_format import HEAD_BYTES, SEARCH_BYTES, cut_mark, find_cut
+from wattshed.node.allowance import Allowance
+from wattshed.node.flood import is_slow_to_draw, undrawn
 from wattshed.node.screen import Screen
 
-_COPY_BYTES = 1 << 20
+_COPY_BYTES = 1 << 18
 _TAIL_CHARACTERS = 64 * 1024
+# Drawing may take this share of the time, saved up to this much, before it must not hold a job up.
+_DRAWING_SHARE = 0.05
+_DRAWING_BURST_S = 0.2
+# With this much waiting in its terminal, a job is about to be held up.
+_BACKLOG_BYTES = 4000
+_FLOOD_NOTE = "output came too fast to draw. Some below is as it was written, with ^ for ESC"
 
 
 class Log:
@@ -24,16 +34,25 @@ class Log:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | (0 if append else os.O_TRUNC), mode)
         status = os.fstat(self._file)
         self._is_regular = stat.S_ISREG(status.st_mode)
-        self._settled_bytes = status.st_size
+        self._settled_bytes = self._size_bytes = status.st_size
         self._written = b""
-        self._tail = ""
+        self._tail: deque[str] = deque()
+        self._tail_characters = 0
+        self._drawing = Allowance(_DRAWING_SHARE, _DRAWING_BURST_S)
+        self._has_flooded = False
         self._lost_bytes = 0
 
     def feed(self, data: bytes) -> None:
-        self.screen.feed(data)
-        if settled := self.screen.take_settled():
-            self._tail = (self._tail + settled)[-_TAIL_CHARACTERS:]
-            self._settle(settled.encode())
+        if len(data) < _BACKLOG_BYTES or not is_slow_to_draw(data):
+            self._draw(data)
+        elif self._drawing.is_left(time.monotonic()):
+            with self._drawing.spending():
+                self._draw(data)
+        else:
+            if not self._has_flooded:
+                self._has_flooded = True
+                self.note(_FLOOD_NOTE)
+            self._draw(undrawn(data))
 
     def note(self, message: str) -> None:
         """Add a line of wattshed's own."""
@@ -43,8 +62,8 @@ class Log:
             and self.screen.rows == [""]
             and os.pread(self._file, 1, self._settled_bytes - 1) != b"\n"
         )
-        line = ("\n" if in_line else "") + f"[wattshed: {message}]\n"
-        self.feed(b"\x1b[99B" + line.encode(errors="replace"))
+        line = ("\n" if in_line else "\r") + f"[wattshed: {message}]\n"
+        self._draw(b"\x1b[99B" + line.encode(errors="replace"))
 
     def flush(self) -> None:
         unsettled = self.screen.unsettled().encode()
@@ -54,11 +73,20 @@ class Log:
                 self._written = unsettled
 
     def tail(self) -> str:
-        return self._tail + self.screen.unsettled()
+        return "".join(self._tail)[-_TAIL_CHARACTERS:] + self.screen.unsettled()
 
     def close(self) -> None:
         self._settle(self.screen.unsettled().encode(), last=True)
         os.close(self._file)
+
+    def _draw(self, data: bytes) -> None:
+        self.screen.feed(data)
+        if settled := self.screen.take_settled():
+            self._tail.append(settled)
+            self._tail_characters += len(settled)
+            while self._tail_characters - len(self._tail[0]) >= _TAIL_CHARACTERS:
+                self._tail_characters -= len(self._tail.popleft())
+            self._settle(settled.encode())
 
     def _settle(self, text: bytes, last: bool = False) -> None:
         lost = b"[wattshed: %d bytes could not be written]\n" % self._lost_bytes
@@ -80,10 +108,14 @@ class Log:
         if not self._is_regular:
             os.write(self._file, data)
             return
+        end = self._settled_bytes + len(data)
+        # Before the write, so that a follower never finds old text behind the new.
+        if self._size_bytes > end and not keep_rest:
+            os.ftruncate(self._file, end)
+            self._size_bytes = end
+        self._size_bytes = max(self._size_bytes, end)
         if os.pwrite(self._file, data, self._settled_bytes) < len(data):
             raise OSError("the disk took only part of the write")
-        if not keep_rest:
-            os.ftruncate(self._file, self._settled_bytes + len(data))
 
     def _cut(self) -> None:
         """Keep the start and the last half. A follower's open file stays whole."""
@@ -92,10 +124,12 @@ class Log:
             head_bytes, dropped = earlier
             middle = head_bytes + len(cut_mark(0))
         else:
-            middle = head_bytes = min(HEAD_BYTES, self._limit_bytes // 8)
+            most = min(HEAD_BYTES, self._limit_bytes // 8)
+            middle = head_bytes = _whole_characters(head, most)
             dropped = 0
         kept = self._settled_bytes - self._limit_bytes // 2
-        kept += os.pread(self._file, 4096, kept).find(b"\n") + 1
+        near = os.pread(self._file, 4096, kept)
+        kept += near.find(b"\n") + 1 or _whole_characters(near, 3)
         temporary = self._path + b".cut"
         try:
             self._replace(temporary, head[:head_bytes] + cut_mark(dropped + kept - middle), kept)
@@ -115,4 +149,12 @@ class Log:
             new.flush()
             os.replace(temporary, self._path)
             os.dup2(new.fileno(), self._file, inheritable=False)
-            self._settled_bytes, self._written = new.tell(), b""
+            self._settled_bytes = self._size_bytes = new.tell()
+            self._written = b""
+
+
+def _whole_characters(text: bytes, most: int) -> int:
+    """How many of its first `most` bytes can be taken without splitting a character."""
+    while 0 < most < len(text) and text[most] & 0xC0 == 0x80:
+        most -= 1
+    return most

@@ -14,7 +14,9 @@ _MARKUP = re.compile(
     r"|[()][0-9A-Z]|[=>78])"
 )
 _UNFINISHED = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[()])?\Z")
+_C0_CONTROLS = bytes(set(range(0x20)) - set(b"\t\n\r\x08\x1b")) + b"\x7f"
 _CONTROL = re.compile(r"[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_C1_CONTROL = re.compile(r"[\x80-\x9f]")
 
 
 class Screen:
@@ -28,22 +30,13 @@ class Screen:
         self._unfinished = ""
 
     def feed(self, data: bytes) -> None:
-        text, self._unfinished = self._unfinished + self._decoder.decode(data), ""
-        if "\x1b" not in text and "\x08" not in text:
-            self._write(text)
+        if self._unfinished or b"\x1b" in data or b"\x08" in data:
+            self._interpret(self._decoder.decode(data))
             return
-        if cut := _UNFINISHED.search(text, max(len(text) - _MAX_ESCAPE, 0)):
-            text, self._unfinished = text[: cut.start()], cut[0]
-        parts = _MOVE.split(_MARKUP.sub("", text))
-        self._write(parts[0])
-        for count, command, backspaces, plain in zip(*[iter(parts[1:])] * 4, strict=True):
-            if backspaces:
-                self._column = max(self._column - len(backspaces), 0)
-            elif command in "JK":
-                self._erase(command, int(count or 0))
-            else:
-                self._move(command, int(count or 1))
-            self._write(plain)
+        # Most output comes this way, where a regular expression would take most of the time.
+        may_have_c1 = b"\xc2" in data or self._decoder.getstate()[0] == b"\xc2"
+        text = self._decoder.decode(data.translate(None, _C0_CONTROLS))
+        self._write(_C1_CONTROL.sub("", text) if may_have_c1 else text)
 
     def take_settled(self) -> str:
         settled, self._settled = "".join(self._settled), []
@@ -58,22 +51,45 @@ class Screen:
             rows[-1] = ""
         return "\n".join(rows)
 
+    def _interpret(self, text: str) -> None:
+        text, self._unfinished = self._unfinished + text, ""
+        if cut := _UNFINISHED.search(text, max(len(text) - _MAX_ESCAPE, 0)):
+            text, self._unfinished = text[: cut.start()], cut[0]
+        parts = _MOVE.split(_MARKUP.sub("", text))
+        self._write(_CONTROL.sub("", parts[0]))
+        for count, command, backspaces, plain in zip(*[iter(parts[1:])] * 4, strict=True):
+            if backspaces:
+                self._column = max(self._column - len(backspaces), 0)
+            elif command in "JK":
+                self._erase(command, int(count or 0))
+            else:
+                self._move(command, int(count or 1) or 1)
+            self._write(_CONTROL.sub("", plain))
+
     def _write(self, text: str) -> None:
         if not text:
             return
-        lines = _CONTROL.sub("", text).split("\n")
-        self._draw(lines[0])
-        done = 1
-        while done < len(lines) and self._row < len(self.rows) - 1:
+        line, newline, text = text.partition("\n")
+        self._draw(line)
+        while newline and self._row < len(self.rows) - 1:
             self._row, self._column = self._row + 1, 0
-            self._draw(lines[done])
-            done += 1
-        if done < len(lines):
-            fresh = lines[done:-1]
-            self.rows += [*(map(_collapsed, fresh) if "\r" in text else fresh), ""]
-            self._row, self._column = len(self.rows) - 1, 0
-            self._draw(lines[-1])
+            line, newline, text = text.partition("\n")
+            self._draw(line)
+        if newline:
+            self._add_rows(text)
         self._settle()
+
+    def _add_rows(self, text: str) -> None:
+        if "\r" in text:
+            *fresh, last = text.replace("\r\n", "\n").split("\n")
+            self.rows += [_collapsed(line) if "\r" in line else line for line in fresh]
+        else:
+            # The first of these may be many lines. They scroll out together, before any redraw.
+            *fresh, last = text.rsplit("\n", ROWS)
+            self.rows += fresh
+        self.rows.append("")
+        self._row, self._column = len(self.rows) - 1, 0
+        self._draw(last)
 
     def _draw(self, line: str) -> None:
         """Write text that has no newline at the cursor."""

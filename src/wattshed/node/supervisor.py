@@ -29,6 +29,9 @@ from wattshed.node.termination import Termination
 
 _READ_BYTES = 1 << 16
 _FLUSH_S = 0.1
+# A job that prints without a pause would wake us for each line. Its terminal holds this long's.
+_GATHER_S = 0.0003
+_GATHER_BYTES = 2048
 _STEP_S = 0.05
 _ATTACH_TIMEOUT_S = 20.0
 
@@ -47,6 +50,7 @@ class Supervisor:
         self._terminal: int | None = None
         self._attached: Channel | None = None
         self._flush_at_s: float | None = None
+        self._gather_until_s = 0.0
         self._time_limit_s = order.time_limit_s
         self._pid: int | None = None
         self._status: int | None = None
@@ -181,6 +185,8 @@ class Supervisor:
     def _read_terminal(self) -> bool:
         if self._terminal is None or self._log is None:
             return False
+        if time.monotonic() < self._gather_until_s:
+            time.sleep(_GATHER_S)
         parts: list[bytes] = []
         try:
             # A terminal hands over 4 KiB at a time, and larger pieces are cheaper to process.
@@ -195,6 +201,7 @@ class Supervisor:
         self._log.feed(data)
         if self._reader and data:
             self._reader.feed(data, at_s)
+        self._gather_until_s = time.monotonic() + _GATHER_S if len(data) < _GATHER_BYTES else 0.0
         self._flush_at_s = self._flush_at_s or time.monotonic() + _FLUSH_S
         return bool(parts)
 

@@ -1,7 +1,5 @@
 """One loop of a job, followed through every pass that it makes."""
 
-import math
-
 # A bar that erases itself seldom draws its last step.
 _NEARLY_ALL = 0.8
 
@@ -40,7 +38,7 @@ class Counter:
             self._risen += count - self.count
             self._spent_s += max(at_s - self._changed_at_s, 0)
             self.count, self._changed_at_s, self.has_risen = count, at_s, True
-        elif count <= self.count / 2 and self.count >= max((self.total or 0) / 10, math.ulp(0)):
+        elif 2 * count <= self.count and self.count > (self.total or 0) / 10:
             self.restart(count, at_s)
         else:
             return False

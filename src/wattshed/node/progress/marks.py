@@ -41,7 +41,8 @@ _BARS = (
     re.compile(rf"[━╸╺] +(?P<count>{_WHOLE})/(?:(?P<total>{_WHOLE})|--) +\d+:\d\d:\d\d"),
 )
 _RICH = _BARS[-1]
-_BYTES = re.compile(r"(?:B|[Bb]ytes?)/s|s/i?B")
+# Keras calls each byte of a download a step.
+_BYTES = re.compile(r"(?:B|[Bb]ytes?)/s|s/i?B|━ \d+s (?:\d\d?us|0s)/step")
 _EPOCH = re.compile(
     rf"(?<![\w'\"-])epoch(?:\(\w+\))?[ :=#\[(]{{0,8}}({_WHOLE})(?: *(?:/|of) *({_WHOLE}))?", re.I
 )
@@ -85,7 +86,7 @@ def read_marks(line: str) -> Marks:
 
 def _read_bar(label: str, bar: re.Match[str]) -> Marks:
     fields = bar.groupdict()
-    if _ASIDE.search(label) or _BYTES.search(bar[0]):
+    if _ASIDE.search(label) or _BYTES.search(bar.string, bar.start(), _bar_end(bar)):
         return Marks()
     epoch, _ = _read_epoch(label)
     if epoch and epoch.total is not None and bar.re is _RICH:
@@ -93,6 +94,11 @@ def _read_bar(label: str, bar: re.Match[str]) -> Marks:
     elif not epoch and (bare := _BARE_EPOCH.match(label)):
         epoch = Epoch(int(bare[1]), int(bare[2]))
     return Marks(epoch, Steps(_number(fields["count"]), _total(fields.get("total")), is_bar=True))
+
+
+def _bar_end(bar: re.Match[str]) -> int:
+    """Where the bar's own rate ends. What the script adds after it may be in bytes too."""
+    return bar.end() if "rate" in bar.re.groupindex else len(bar.string)
 
 
 def _read_epoch(text: str) -> tuple[Epoch | None, int]:

@@ -1,18 +1,18 @@
 """Reading a job's progress as its output arrives, at a bounded cost."""
 
 import re
-import time
 from collections.abc import Callable
 
 from wattshed.model.errors import BadInputError
 from wattshed.model.sample import Progress
+from wattshed.node.allowance import Allowance
 from wattshed.node.progress.marks import HINT, read_marks
 from wattshed.node.progress.stated import PatternTooSlowError, ProgressFile, ProgressPattern
 from wattshed.node.progress.tracker import Tracker
 
 # Reading may take this share of the time, saved up to this much. Past that, output goes unread.
 _CPU_SHARE = 0.03
-_BURST_S = 0.1
+_BURST_S = 0.05
 _MAX_LINES = 64
 _MAX_LINE_BYTES = 2048
 _MAX_LINE_CHARACTERS = 500
@@ -37,7 +37,7 @@ class ProgressReader:
         self._open_line = b""
         self._open_line_read = False
         self._fed_at_s = 0.0
-        self._credit_s = _BURST_S
+        self._allowance = Allowance(_CPU_SHARE, _BURST_S)
         self._skipped = b""
         try:
             self._pattern = ProgressPattern(pattern) if pattern else None
@@ -46,13 +46,10 @@ class ProgressReader:
 
     def feed(self, data: bytes, at_s: float) -> None:
         """Take the output that arrived at `at_s`."""
-        earned_s = max(at_s - self._fed_at_s, 0) * _CPU_SHARE
-        self._credit_s = min(self._credit_s + earned_s, _BURST_S)
-        if self._credit_s > 0:
-            started_s = time.thread_time()
-            self._read_skipped()
-            self._take(data, at_s)
-            self._credit_s -= time.thread_time() - started_s
+        if self._allowance.is_left(at_s):
+            with self._allowance.spending():
+                self._read_skipped()
+                self._take(data, at_s)
         else:
             self._skipped = (self._skipped + data[-_MAX_LINE_BYTES:])[-_MAX_LINE_BYTES:]
         self._fed_at_s = at_s
@@ -93,6 +90,7 @@ class ProgressReader:
                 self._pattern.update([_plain(line) for line in lines if line], at_s)
             except PatternTooSlowError:
                 self._pattern = None
+                self._allowance = Allowance(_CPU_SHARE, _BURST_S)  # Its debt goes with it.
                 self._warn("--progress is ignored from here on: it takes too long to match")
             else:
                 if self._pattern.progress:
