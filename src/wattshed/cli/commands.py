@@ -19,6 +19,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "hold": ("change:configure_hold", "keep queued jobs from starting"),
     "release": ("change:configure_release", "let held jobs start"),
     "devices": ("watch:configure_devices", "list the devices, and what is on them"),
+    "report": ("report:configure", "kWh, cost and CO2 by job, group, user or node, with charts"),
     "drain": ("admin:configure_drain", "start no more jobs on a node or device"),
     "resume": ("admin:configure_resume", "put a drained node or device back in service"),
     "doctor": ("admin:configure_doctor", "say what is wrong, and what to do about it"),
@@ -26,5 +27,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "daemon": ("admin:configure_daemon", "start, stop or install the daemon"),
     "measure": ("measure:configure", "run a command, and report its time and energy"),
     "power": ("power:configure", "allow power control, find the best setting, or restore"),
+    "predict": ("predict:configure", "predict a model's time, energy and memory on any GPU"),
+    "occupancy": ("occupancy:configure", "work out a kernel's occupancy, or read a profile's"),
     "completion": ("completion:configure", "print a shell's completion script"),
 }

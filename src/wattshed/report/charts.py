@@ -6,8 +6,9 @@ parts.append(drawing.html("Energy against the power limit."))
 """
 
 import io
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from wattshed.report.page import Html, element
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.collections import Collection
 
 # Each can be told from the others with the common kinds of colour blindness, on light or dark.
 PALETTE = ("#2f7ed8", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6bd1", "#8a93a3")
@@ -23,6 +25,7 @@ PALETTE = ("#2f7ed8", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8
 INK = "#010203"
 
 _WIDTH_INCHES = 10.0
+_HOVER_LINK = re.compile(r'<a xlink:href="hover:(\d+)"[^>]*>(.*?)</a>', re.DOTALL)
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "wattshed",
@@ -51,8 +54,15 @@ class Drawing:
         self.figure = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained")
         self.axes: list[Axes] = list(self.figure.subplots(rows, columns, squeeze=False).flat)
         self._svg = ""
+        self._hover_texts: list[str] = []
         for axes in self.axes:
             axes.set_prop_cycle(color=PALETTE)
+
+    def on_hover(self, shapes: "Collection", texts: Sequence[str]) -> None:
+        """Have the browser show one text for each shape. They pass through matplotlib as links."""
+        first = len(self._hover_texts)
+        self._hover_texts += texts
+        shapes.set_urls([f"hover:{n}" for n in range(first, len(self._hover_texts))])
 
     def html(self, caption: str) -> Html:
         """The finished chart, once its `with` block has ended."""
@@ -66,7 +76,12 @@ class Drawing:
             self.figure.savefig(text, format="svg", metadata=metadata)
         svg = text.getvalue()
         svg = svg[svg.index("<svg") :].replace(INK, "currentColor")
-        self._svg = svg.replace("'DejaVu Sans'", "system-ui")
+        svg = svg.replace("'DejaVu Sans'", "system-ui")
+        self._svg = _HOVER_LINK.sub(self._with_title, svg)
+
+    def _with_title(self, link: re.Match[str]) -> str:
+        title = element("title", self._hover_texts[int(link[1])])
+        return element("g", title, Html(link[2]), css="hover")
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 Plain strings are always escaped. Only `Html`, which these functions return, passes as markup.
 """
 
+from base64 import b64encode
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 
+from wattshed.model.errors import BadInputError
 from wattshed.model.text import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -29,8 +31,16 @@ figure svg { width: 100%; height: auto; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .3rem .6rem; border-bottom: 1px solid var(--rule);
   overflow-wrap: normal; }
-th { color: var(--faint); font-weight: 600; font-size: .85rem; }
-.right { text-align: right; white-space: nowrap; }
+th { color: var(--faint); font-weight: 600; font-size: .85rem; vertical-align: bottom; }
+tfoot td { font-weight: 600; border-bottom: none; }
+details { margin: 1rem 0; }
+summary { cursor: pointer; font-weight: 600; padding: .25rem 0; }
+a { color: var(--accent); font-size: .9rem; }
+li { margin: .2rem 0; }
+svg text { pointer-events: none; }
+.hover:hover { opacity: .7; }
+.right { text-align: right; }
+td.right { white-space: nowrap; }
 """
 
 
@@ -46,6 +56,15 @@ def render_page(title: str, parts: Iterable[str]) -> str:
         f"{element('title', title)}\n<style>{_STYLE}</style>\n</head>\n"
         f"{element('body', element('h1', title), *parts)}\n</html>\n"
     )
+
+
+def write_document(path: str, text: str) -> None:
+    """Write a page or an export where the user asked for it."""
+    try:
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            file.write(text)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise BadInputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def element(tag: str, *children: str, css: str = "") -> Html:
@@ -67,20 +86,43 @@ def callout(text: str) -> Html:
     return element("p", text, css="callout")
 
 
+def bullets(items: Iterable[str]) -> Html:
+    return element("ul", *(element("li", item) for item in items))
+
+
+def folded(title: str, *children: str, opened: bool = False) -> Html:
+    """A part that the reader opens and closes."""
+    details = element("details", element("summary", title), *children)
+    return Html(details.replace("<details>", "<details open>", 1)) if opened else details
+
+
+def download(text: str, file_name: str, csv: str) -> Html:
+    """A link to a file that the page carries within it."""
+    address = f"data:text/csv;charset=utf-8;base64,{b64encode(csv.encode()).decode()}"
+    link = f'<a download="{escape(file_name)}" href="{address}">{escape(printable(text))}</a>'
+    return element("p", Html(link))
+
+
 def tiles(figures: Iterable[tuple[str, str]]) -> Html:
     """Headline figures, each a label and a value."""
     return element("dl", *(element("div", element("dt", k), element("dd", v)) for k, v in figures))
 
 
 def table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = ()
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    right: Collection[str] = (),
+    total: bool = False,
 ) -> Html:
-    """The same arguments as `table.render_table` takes for a terminal."""
+    """The same arguments as `table.render_table` takes. With `total`, the last row is a sum."""
     styles = ["right" if name in right else "" for name in header]
 
     def line(tag: str, cells: Sequence[str]) -> Html:
         pairs = zip(cells, styles, strict=True)
         return element("tr", *(element(tag, cell, css=css) for cell, css in pairs))
 
-    body = element("tbody", *(line("td", row) for row in rows))
-    return element("div", element("table", element("thead", line("th", header)), body), css="table")
+    lines = [line("td", row) for row in rows]
+    foot = [element("tfoot", lines.pop())] if total else []
+    parts = element("thead", line("th", header)), element("tbody", *lines), *foot
+    return element("div", element("table", *parts), css="table")

@@ -1,0 +1,94 @@
+"""`report`: what the queue's jobs and cards used."""
+
+import argparse
+import sys
+import time
+from functools import partial
+from typing import get_args
+
+import msgspec
+
+from wattshed.cli.output import note, print_json
+from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.session import connect
+from wattshed.config.settings import read_settings
+from wattshed.model.deadlines import format_time, iso_time, parse_past_time
+from wattshed.model.errors import BadInputError
+from wattshed.model.history import History
+from wattshed.report.accounts import By, Statement, statement_of
+from wattshed.report.history import charges_of
+from wattshed.report.page import write_document
+from wattshed.report.statements import cells_of, csv_of, json_of, remarks_on
+from wattshed.report.table import render_table
+
+_STANDARD_OUTPUT = "-"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    describe(
+        parser,
+        _report,
+        "wattshed report --since 7d --by user",
+        "wattshed report --since 2027-01-01 --until 2027-02-01 --html january.html",
+    )
+    past = typed(partial(parse_past_time, now_s=time.time()))
+    parser.add_argument(
+        "--since", type=past, metavar="WHEN", help='"7d", "mon" or a date (default: the beginning)'
+    )
+    parser.add_argument(
+        "--until", type=past, metavar="WHEN", help="a date means its start (default: now)"
+    )
+    parser.add_argument("--by", choices=get_args(By), default="job", help="what a row is")
+    parser.add_argument("--html", metavar="FILE", help="write a page with charts")
+    parser.add_argument("--csv", metavar="FILE", help="write the rows; - for standard output")
+    add_json_option(parser)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    connection = connect()
+    cost = read_settings(connection.home.config).cost
+    answer = connection.ask_raw("history", since_s=arguments.since, until_s=arguments.until)
+    history = msgspec.json.decode(answer, type=History)
+    statement = statement_of(charges_of(history), arguments.by, cost)
+    if arguments.html is not None:
+        from wattshed.report.history_page import history_page
+
+        _write(arguments.html, history_page(history, arguments.by, cost))
+    if arguments.csv is not None:
+        _write(arguments.csv, csv_of(statement))
+    if arguments.json:
+        period = {"since": iso_time(history.start_s), "until": iso_time(history.end_s)}
+        print_json(period | json_of(statement))
+    elif arguments.html is None and arguments.csv is None:
+        _print(history, statement)
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    since_s, until_s = arguments.since, arguments.until
+    if since_s is not None and since_s >= (time.time() if until_s is None else until_s):
+        end = "now" if until_s is None else f"--until, {format_time(until_s)}"
+        raise BadInputError(f"--since, {format_time(since_s)}, is not before {end}.")
+    if [arguments.html, arguments.csv].count(_STANDARD_OUTPUT) + arguments.json > 1:
+        raise BadInputError("only one of --json, --csv and --html can go to standard output.")
+    if arguments.html is not None and arguments.html == arguments.csv:
+        raise BadInputError("--html and --csv need a file each.")
+
+
+def _write(path: str, text: str) -> None:
+    if path == _STANDARD_OUTPUT:
+        sys.stdout.buffer.write(text.encode())
+    else:
+        write_document(path, text)
+        note(f"Wrote {path}")
+
+
+def _print(history: History, statement: Statement) -> None:
+    if not history.entries and not history.spans:
+        print("Nothing was recorded in that period.")
+        return
+    cells = cells_of(statement)
+    print(f"From {format_time(history.start_s)} to {format_time(history.end_s)}\n")
+    print(render_table(cells.header, cells.rows, right=cells.right))
+    print("", *remarks_on(statement), sep="\n")

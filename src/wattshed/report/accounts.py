@@ -1,0 +1,104 @@
+"""Who used how many joules: charges, added up into the rows of a statement."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from wattshed.config.settings import Cost
+from wattshed.model.energy import Energy
+
+Kind = Literal["job", "idle", "outsiders"]
+By = Literal["job", "group", "user", "node"]
+
+J_PER_KWH = 3.6e6
+_NAMES = {"idle": "idle cards", "outsiders": "outsiders"}
+
+
+class Charge(Struct, frozen=True):
+    """One attempt's use, or a card's while no job of ours held it. A simulated job has no `id`."""
+
+    kind: Kind
+    node: str
+    gpu_s: float
+    energy: Energy
+    id: int | None = None
+    name: str | None = None
+    user: str | None = None
+    group: str | None = None
+
+
+class Row(Struct, frozen=True):
+    """The sum of some charges. `id`, `user`, `group` and `node` are set where all share one."""
+
+    kind: Kind | Literal["total"]
+    name: str
+    id: int | None
+    user: str | None
+    group: str | None
+    node: str | None
+    jobs: int
+    gpu_s: float
+    energy: Energy
+
+
+class Statement(Struct, frozen=True):
+    """Jobs come first, the hungriest at the top, and then idle cards and outsiders."""
+
+    by: By
+    rows: list[Row]
+    total: Row
+    cost: Cost
+    simulated: bool
+    # Jobs that held a GPU whose energy is unknown. Every sum lacks theirs.
+    unmetered: int
+
+    def price(self, energy_j: float | None) -> float | None:
+        return _at_rate(energy_j, self.cost.per_kwh)
+
+    def co2_kg(self, energy_j: float | None) -> float | None:
+        return _at_rate(energy_j, self.cost.co2_kg_per_kwh)
+
+    def sources(self, energy: Energy) -> dict[str, str | None]:
+        if self.simulated:
+            return {"gpu": None if energy.gpu_j is None else "simulated", "cpu": None}
+        return {"gpu": energy.gpu_source, "cpu": energy.cpu_source}
+
+
+def statement_of(
+    charges: Sequence[Charge], by: By, cost: Cost, *, simulated: bool = False
+) -> Statement:
+    grouped: dict[tuple[Kind, str, int | None], list[Charge]] = {}
+    for charge in charges:
+        key = charge.kind, _name_of(charge, by), charge.id if by == "job" else None
+        grouped.setdefault(key, []).append(charge)
+    rows = [_row(kind, name, members) for (kind, name, _), members in grouped.items()]
+    ranks = {kind: rank for rank, kind in enumerate(get_args(Kind))}
+    rows.sort(key=lambda row: (ranks[row.kind], -(row.energy.total_j or 0.0), -row.gpu_s))
+    unmetered = {
+        (each.id, each.name)
+        for each in charges
+        if each.kind == "job" and each.gpu_s and each.energy.gpu_j is None
+    }
+    return Statement(by, rows, _row("total", "total", charges), cost, simulated, len(unmetered))
+
+
+def _name_of(charge: Charge, by: By) -> str:
+    if charge.kind != "job":
+        return f"{charge.node}: {_NAMES[charge.kind]}" if by == "node" else _NAMES[charge.kind]
+    name: str | None = getattr(charge, "name" if by == "job" else by)
+    return name or f"(no {by})"
+
+
+def _row(kind: Kind | Literal["total"], name: str, charges: Sequence[Charge]) -> Row:
+    id, user, group, node = (
+        values.pop() if len(values := {getattr(each, field) for each in charges}) == 1 else None
+        for field in ("id", "user", "group", "node")
+    )
+    jobs = len({(each.id, each.name) for each in charges if each.kind == "job"})
+    energy = sum((each.energy for each in charges), Energy())
+    return Row(kind, name, id, user, group, node, jobs, sum(e.gpu_s for e in charges), energy)
+
+
+def _at_rate(energy_j: float | None, per_kwh: float | None) -> float | None:
+    return None if energy_j is None or per_kwh is None else energy_j / J_PER_KWH * per_kwh

@@ -1,0 +1,120 @@
+"""The HTML report of the real queue."""
+
+from collections.abc import Iterable
+from typing import get_args
+
+from wattshed.config.settings import Cost
+from wattshed.model.deadlines import format_time
+from wattshed.model.history import History
+from wattshed.model.ledger import Entry
+from wattshed.model.units import format_energy
+from wattshed.report import energy_page, page, power_chart
+from wattshed.report.accounts import By, statement_of
+from wattshed.report.history import charges_of, end_of
+from wattshed.report.power_chart import Draw
+from wattshed.report.time_axis import TimeAxis
+from wattshed.report.timeline import Bar, Lane, Verdict
+
+_POWER_CAPTION = (
+    "GPU power is from the cards' own meters. A job's CPU energy, which is apportioned or "
+    "estimated, is spread evenly over its run."
+)
+_SOURCES = (
+    "counter: from the card's own energy counter.",
+    "integrated: added up from the card's power readings.",
+    "apportioned: a measured total, divided between those who shared it or cut to the period.",
+    "estimated: not measured, or only in part.",
+    "A sum has the source of its least direct part. Cost and CO2 are the energy at flat rates.",
+)
+
+
+def history_page(history: History, by: By, cost: Cost) -> str:
+    charges = charges_of(history)
+    statements = [statement_of(charges, each, cost) for each in dict.fromkeys([by, *get_args(By)])]
+    axis = TimeAxis(history.start_s, history.end_s, dated=True)
+    bars = [_bar(entry, history) for entry in history.entries]
+    figures = [
+        *energy_page.headline_figures(statements[0]),
+        ("Jobs", f"{statements[0].total.jobs:,}"),
+        *_deadline_figures(bars),
+    ]
+    period = f"From {format_time(history.start_s)} to {format_time(history.end_s)}."
+    return page.render_page(
+        "The queue's energy and deadlines",
+        [
+            page.paragraph(period, faint=True),
+            page.tiles(figures),
+            *energy_page.timeline_section(_lanes(history), bars, axis),
+            *energy_page.power_section(_layers(history), axis, _POWER_CAPTION),
+            *energy_page.energy_section(statements),
+            page.heading("Sources"),
+            page.bullets(_SOURCES),
+            page.paragraph(
+                "To put other policies or more cards beside this period, run: "
+                "wattshed simulate history --compare --html FILE",
+                faint=True,
+            ),
+        ],
+    )
+
+
+def _deadline_figures(bars: list[Bar]) -> Iterable[tuple[str, str]]:
+    met, missed = (sum(bar.verdict == v for bar in bars) for v in ("met its deadline", "missed"))
+    if met or missed:
+        yield "Deadlines met", f"{met:,} of {met + missed:,}"
+
+
+def _lanes(history: History) -> list[Lane]:
+    """Every GPU, the CPU slots that were used, and devices that have gone since."""
+    used = {
+        device: Lane(device, f"{entry.node}/{device.rpartition('/')[2][:12]}", type_name)
+        for entry in history.entries
+        for device, type_name in zip(entry.devices, entry.device_types, strict=True)
+    }
+    present = {
+        device.id: Lane(device.id, name, device.type)
+        for device, name in zip(history.devices, history.device_names(), strict=True)
+        if device.is_gpu or device.id in used
+    }
+    return [*present.values(), *(lane for id, lane in used.items() if id not in present)]
+
+
+def _bar(entry: Entry, history: History) -> Bar:
+    end_s, energy = end_of(entry, history), entry.energy
+    details = [entry.user, entry.state or f"attempt {entry.attempt}"]
+    for part, energy_j, source in (
+        ("GPU", energy.gpu_j, energy.gpu_source),
+        ("CPU", energy.cpu_j, energy.cpu_source),
+    ):
+        if energy_j is not None:
+            details.append(f"{part} {format_energy(energy_j)} ({source})")
+    verdict = _verdict(entry, end_s)
+    deadline_s = None if verdict == "did not finish" else entry.deadline_s
+    name, detail = f"{entry.job} {entry.name}", ", ".join(details)
+    return Bar(name, entry.devices, entry.started_at_s, end_s, verdict, deadline_s, detail=detail)
+
+
+def _verdict(entry: Entry, end_s: float) -> Verdict:
+    if entry.ended_at_s is not None and entry.state != "done":
+        return "did not finish"
+    if entry.deadline_s is None:
+        return "no deadline"
+    if end_s > entry.deadline_s:
+        return "missed"
+    return "deadline ahead" if entry.ended_at_s is None else "met its deadline"
+
+
+def _layers(history: History) -> dict[str, list[Draw]]:
+    spans = history.spans
+    return {
+        power_chart.IDLE: [(span.start_s, span.end_s, span.idle_j) for span in spans],
+        power_chart.OUTSIDERS: [(span.start_s, span.end_s, span.outsider_j) for span in spans],
+        power_chart.JOBS: [
+            (span.start_s, span.end_s, span.energy_j - span.idle_j - span.outsider_j)
+            for span in spans
+        ],
+        power_chart.CPUS: [
+            (entry.started_at_s, end_of(entry, history), entry.energy.cpu_j or 0.0)
+            for entry in history.entries
+        ],
+    }

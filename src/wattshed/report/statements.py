@@ -1,0 +1,175 @@
+"""A statement as a table for people, as JSON and as CSV."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable
+from math import floor, log10
+from typing import Any
+
+from msgspec import Struct
+
+from wattshed.model.energy import Energy
+from wattshed.model.text import counted, printable, shorten
+from wattshed.model.units import UNKNOWN
+from wattshed.report.accounts import J_PER_KWH, Row, Statement
+
+NOT_WALL_POWER = (
+    "This is not wall power. It is what the GPUs drew, idle or busy, and the CPU energy of jobs. "
+    "Idle CPUs, fans, disks, power supplies and cooling are left out, so a bill will be higher."
+)
+SIMULATED_NOT_WALL_POWER = (
+    "This is not wall power. It is the simulated draw of the GPUs alone, idle or busy. CPUs, "
+    "fans, disks, power supplies and cooling are left out, so a bill would be higher."
+)
+_NAME_WIDTH = 48
+_CSV_COLUMNS = (
+    "kind name id user group node jobs gpu_s energy_kwh energy_j gpu_energy_j cpu_energy_j "
+    "gpu_source cpu_source cost currency co2_kg"
+)
+
+
+class Cells(Struct, frozen=True):
+    """What `table.render_table` and `page.table` take."""
+
+    header: list[str]
+    rows: list[list[str]]
+    right: list[str]
+
+
+class _Column(Struct, frozen=True):
+    heading: str
+    text: Callable[[Row], str]
+    is_figure: bool = True
+
+
+def cells_of(statement: Statement, most: int | None = None) -> Cells:
+    """With `most`, the job rows past that many are added into one."""
+    rows = [*_abridged(statement, most), statement.total]
+    columns = [each for each in _columns(statement) if any(each.text(row) for row in rows)]
+    return Cells(
+        [each.heading for each in columns],
+        [[each.text(row) for each in columns] for row in rows],
+        [each.heading for each in columns if each.is_figure],
+    )
+
+
+def remarks_on(statement: Statement) -> list[str]:
+    remarks = [SIMULATED_NOT_WALL_POWER if statement.simulated else NOT_WALL_POWER]
+    if statement.unmetered and not statement.simulated:
+        jobs = counted(statement.unmetered, "job")
+        remarks.append(f"The GPU energy of {jobs} is unknown, and is missing from these sums.")
+    rates = {"per_kwh": statement.cost.per_kwh, "co2_kg_per_kwh": statement.cost.co2_kg_per_kwh}
+    if unset := [name for name, rate in rates.items() if rate is None]:
+        remarks.append(f"For cost and CO2, set {' and '.join(unset)} under [cost] in config.toml.")
+    return remarks
+
+
+def figures_like(largest: float | None) -> Callable[[float | None], str]:
+    """A format with enough decimals to give a column's largest figure four digits."""
+    decimals = min(max(3 - floor(log10(largest)), 2), 9) if largest else 2
+    return lambda value: UNKNOWN if value is None else f"{value:,.{decimals}f}"
+
+
+def kwh(energy_j: float | None) -> float | None:
+    return None if energy_j is None else energy_j / J_PER_KWH
+
+
+def json_of(statement: Statement) -> dict[str, Any]:
+    return {
+        "by": statement.by,
+        "currency": statement.cost.currency or None,
+        "rows": [_view(statement, row) for row in statement.rows],
+        "total": _view(statement, statement.total),
+        "remarks": remarks_on(statement),
+    }
+
+
+def csv_of(statement: Statement) -> str:
+    """There is no row for the total, so that a column's sum is the total."""
+    text, columns = io.StringIO(), _CSV_COLUMNS.split()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    for row in statement.rows:
+        view = _view(statement, row)
+        view |= {f"{part}_source": source for part, source in view["energy_source"].items()}
+        view |= {"energy_kwh": kwh(row.energy.total_j), "currency": statement.cost.currency}
+        writer.writerow([_csv_cell(view[column]) for column in columns])
+    return text.getvalue()
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet runs a cell that starts with one of these as a formula.
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
+def _view(statement: Statement, row: Row) -> dict[str, Any]:
+    energy = row.energy
+    return {
+        "kind": row.kind,
+        "name": row.name,
+        "id": row.id,
+        "user": row.user,
+        "group": row.group,
+        "node": row.node,
+        "jobs": row.jobs,
+        "gpu_s": row.gpu_s,
+        "energy_j": energy.total_j,
+        "gpu_energy_j": energy.gpu_j,
+        "cpu_energy_j": energy.cpu_j,
+        "energy_source": statement.sources(energy),
+        "cost": statement.price(energy.total_j),
+        "co2_kg": statement.co2_kg(energy.total_j),
+    }
+
+
+def _abridged(statement: Statement, most: int | None) -> list[Row]:
+    jobs = [row for row in statement.rows if row.kind == "job"]
+    if most is None or len(jobs) <= most + 1:
+        return statement.rows
+    rest = jobs[most:]
+    sums = (
+        sum(row.jobs for row in rest),
+        sum(row.gpu_s for row in rest),
+        sum((row.energy for row in rest), Energy()),
+    )
+    others = Row("job", counted(len(rest), f"other {statement.by}"), None, None, None, None, *sums)
+    return [*jobs[:most], others, *statement.rows[len(jobs) :]]
+
+
+def _columns(statement: Statement) -> Iterable[_Column]:
+    by, cost, total = statement.by, statement.cost, statement.total
+
+    def figure(heading: str, value: Callable[[Row], float | None]) -> _Column:
+        spelled = figures_like(value(total))
+        return _Column(heading, lambda row: spelled(value(row)))
+
+    def of_a_job(text: Callable[[Row], object]) -> Callable[[Row], str]:
+        return lambda row: str(text(row) or "") if row.kind == "job" else ""
+
+    if by == "job":
+        yield _Column("ID", of_a_job(lambda row: row.id))
+    yield _Column(by.capitalize(), lambda row: shorten(row.name, _NAME_WIDTH), is_figure=False)
+    if by == "job":
+        yield _Column("User", of_a_job(lambda row: row.user), is_figure=False)
+    else:
+        yield _Column("Jobs", lambda row: f"{row.jobs:,}" if row.jobs else "")
+    if total.gpu_s:
+        yield figure("GPU hours", lambda row: row.gpu_s / 3600)
+    yield figure("kWh", lambda row: kwh(row.energy.total_j))
+    if cost.per_kwh is not None:
+        heading = f"Cost, {cost.currency}" if cost.currency else "Cost"
+        yield figure(heading, lambda row: statement.price(row.energy.total_j))
+    if cost.co2_kg_per_kwh is not None:
+        yield figure("CO2, kg", lambda row: statement.co2_kg(row.energy.total_j))
+    yield _Column("Source", lambda row: _sources(statement, row), is_figure=False)
+
+
+def _sources(statement: Statement, row: Row) -> str:
+    known = {part: source for part, source in statement.sources(row.energy).items() if source}
+    if statement.simulated:
+        return known.get("gpu", "")
+    return ", ".join(f"{part.upper()} {source}" for part, source in known.items())

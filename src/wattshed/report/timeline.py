@@ -1,0 +1,243 @@
+"""The chart of which job held which device when, with its deadline."""
+
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from typing import Literal, NamedTuple
+
+from matplotlib.artist import Artist
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from msgspec import Struct
+
+from wattshed.model.text import printable
+from wattshed.model.type_names import short_type
+from wattshed.model.units import format_duration
+from wattshed.report.charts import INK, PALETTE, Drawing, chart, label
+from wattshed.report.page import Html
+from wattshed.report.time_axis import TimeAxis
+
+Verdict = Literal["no deadline", "deadline ahead", "met its deadline", "missed", "did not finish"]
+
+_COLOURS: dict[Verdict, str] = {
+    "no deadline": PALETTE[0],
+    "deadline ahead": PALETTE[6],
+    "met its deadline": PALETTE[2],
+    "missed": PALETTE[4],
+    "did not finish": PALETTE[7],
+}
+_LIMITED_COLOUR = "#f5c542"
+# Past these a page grows slow, or the detail could not be seen anyway.
+_MOST_NAMED_LANES = 48
+_MOST_VECTOR_BARS = 3000
+_MOST_TIED_DEADLINES = 120
+_CHARACTERS_ACROSS = 150
+_LABEL_WIDTH = 17
+_HALF_HEIGHT = 0.3
+_DEADLINE_RISE = 0.43
+_HANDOVER_S = 1.0
+
+
+class Lane(Struct, frozen=True):
+    device: str
+    name: str
+    type: str
+
+
+class Bar(Struct, frozen=True):
+    """One attempt. Only a job's last has its `deadline_s`."""
+
+    name: str
+    devices: tuple[str, ...]
+    start_s: float
+    end_s: float
+    verdict: Verdict
+    deadline_s: float | None = None
+    # The stretches that it ran below the default power limit.
+    limited: tuple[tuple[float, float], ...] = ()
+    detail: str = ""
+
+    @property
+    def late_s(self) -> float:
+        return 0.0 if self.deadline_s is None else self.end_s - self.deadline_s
+
+
+class _Place(NamedTuple):
+    bar: Bar
+    top: float
+    bottom: float
+
+
+def timeline(lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis) -> Html:
+    crowded = len(lanes) > _MOST_NAMED_LANES
+    if crowded:
+        lanes = sorted(lanes, key=lambda lane: lane.type)
+    height_inches = min(5 + 0.008 * len(lanes), 12) if crowded else 1.1 + 0.34 * len(lanes)
+    with chart(height_inches=height_inches) as drawing:
+        picture = _Picture(drawing, lanes, bars, axis, crowded)
+        picture.draw()
+    caption = "One row for each device."
+    if picture.hoverable:
+        caption += " Point at a bar or a deadline for its details."
+    elif crowded:
+        caption += " There are too many jobs to show each deadline, so colour alone tells of them."
+    return drawing.html(caption)
+
+
+class _Picture:
+    def __init__(
+        self,
+        drawing: Drawing,
+        lanes: Sequence[Lane],
+        bars: Sequence[Bar],
+        axis: TimeAxis,
+        crowded: bool,
+    ) -> None:
+        self._drawing, self._axes, self._axis = drawing, drawing.axes[0], axis
+        self._lanes, self._bars, self._crowded = lanes, bars, crowded
+        self._row_of = {lane.device: row for row, lane in enumerate(lanes)}
+        self._placed = _places(lanes, bars, 0.5 if crowded else _HALF_HEIGHT)
+        self.hoverable = len(self._placed) <= _MOST_VECTOR_BARS
+
+    def draw(self) -> None:
+        self._drawing.figure.set_dpi(200)
+        keys = self._draw_bars()
+        if not self._crowded:
+            keys += self._draw_limits()
+            self._write_names()
+        if self.hoverable or not self._crowded:
+            keys += self._draw_deadlines()
+        self._label_lanes()
+        self._axis.apply(self._drawing)
+        self._axes.set_ylim(len(self._lanes) - 0.5, -0.5 if self._crowded else -0.7)
+        self._axes.grid(False, axis="y")
+        self._axes.tick_params(axis="y", length=0)
+        if keys:
+            self._drawing.figure.legend(handles=keys, loc="upper right", ncols=len(keys))
+
+    def _draw_bars(self) -> list[Artist]:
+        # Neighbours are told apart by a hair's gap, and the shortest job still shows.
+        hair_s = self._axis.length_s / (1200 if self.hoverable else 3000)
+        boxes = PolyCollection(
+            [
+                _box(bar.start_s, max(bar.end_s - hair_s, bar.start_s + hair_s), top, bottom)
+                for bar, top, bottom in self._placed
+            ],
+            facecolors=[_COLOURS[each.bar.verdict] for each in self._placed],
+            linewidths=0,
+            rasterized=not self.hoverable,
+        )
+        if self.hoverable:
+            self._drawing.on_hover(boxes, [self._story(each.bar) for each in self._placed])
+        self._axes.add_collection(boxes)
+        verdicts = {bar.verdict for bar in self._bars}
+        return [Patch(color=c, label=name) for name, c in _COLOURS.items() if name in verdicts]
+
+    def _draw_limits(self) -> list[Artist]:
+        strips = [
+            _box(start_s, end_s, bottom, bottom + 0.09)
+            for bar, _, bottom in self._placed
+            for start_s, end_s in bar.limited
+        ]
+        if not strips:
+            return []
+        rasterized = len(strips) > _MOST_VECTOR_BARS
+        self._axes.add_collection(
+            PolyCollection(strips, facecolors=_LIMITED_COLOUR, linewidths=0, rasterized=rasterized)
+        )
+        return [Line2D([], [], color=_LIMITED_COLOUR, linewidth=2.5, label="lowered power limit")]
+
+    def _draw_deadlines(self) -> list[Artist]:
+        due = [
+            (bar, bar.deadline_s, self._row_of[bar.devices[0]] - _DEADLINE_RISE)
+            for bar in self._bars
+            if bar.deadline_s is not None
+        ]
+        if not due:
+            return []
+        colours = [_COLOURS[bar.verdict] for bar, _, _ in due]
+        if len(due) <= _MOST_TIED_DEADLINES:
+            ties = [
+                [(bar.end_s, y + _DEADLINE_RISE - _HALF_HEIGHT), (bar.end_s, y), (at_s, y)]
+                for bar, at_s, y in due
+            ]
+            self._axes.add_collection(LineCollection(ties, colors=colours, linewidths=0.6))
+        marks = self._axes.scatter(
+            [at_s for _, at_s, _ in due],
+            [y for _, _, y in due],
+            s=22,
+            c=colours,
+            marker="v",
+            linewidths=0,
+            zorder=3,
+            rasterized=not self.hoverable,
+        )
+        if self.hoverable:
+            self._drawing.on_hover(marks, [self._story(bar) for bar, _, _ in due])
+        return [Line2D([], [], color=INK, marker="v", linewidth=0, label="deadline")]
+
+    def _write_names(self) -> None:
+        axis = self._axis
+        for bar, top, bottom in self._placed:
+            start_s, end_s = max(bar.start_s, axis.start_s), min(bar.end_s, axis.end_s)
+            room = int((end_s - start_s) / axis.length_s * _CHARACTERS_ACROSS) - 1
+            if room >= min(len(bar.name), 7):
+                style = {"ha": "center", "va": "center_baseline", "color": "white", "size": 7}
+                middle = (start_s + end_s) / 2, (top + bottom) / 2
+                self._axes.text(*middle, label(bar.name, room), style)
+
+    def _label_lanes(self) -> None:
+        if not self._crowded:
+            self._axes.set_yticks(range(len(self._lanes)), map(_label_of, self._lanes), size=8)
+            return
+        ticks, names, top = [], [], -0.5
+        for type_name, lanes in groupby(self._lanes, key=lambda lane: lane.type):
+            count = len(list(lanes))
+            ticks.append(top + count / 2)
+            names.append(f"{count} \u00d7 {label(short_type(type_name), _LABEL_WIDTH - 6)}")
+            top += count
+            self._axes.axhline(top, color=INK, linewidth=0.6)
+        self._axes.set_yticks(ticks, names, size=8)
+
+    def _story(self, bar: Bar) -> str:
+        spell, length = self._axis.spell, format_duration(bar.end_s - bar.start_s)
+        lines = [bar.name, f"ran {length} from {spell(bar.start_s)}", bar.detail]
+        if bar.deadline_s is not None:
+            late = f", {format_duration(bar.late_s)} late" if bar.verdict == "missed" else ""
+            lines.append(f"due at {spell(bar.deadline_s)}{late}")
+        return " \u00b7 ".join(filter(None, lines))
+
+
+def _label_of(lane: Lane) -> str:
+    """The name, which keeps its end, and under it the type unless the name already says it."""
+    name, type_name = printable(lane.name), short_type(lane.type)
+    if len(name) > _LABEL_WIDTH:
+        name = label(name, _LABEL_WIDTH - 7) + name[-7:]
+    if type_name.replace(" ", "-").casefold() in lane.name.casefold():
+        return name
+    return f"{name}\n{label(type_name, _LABEL_WIDTH)}"
+
+
+def _places(lanes: Sequence[Lane], bars: Sequence[Bar], half: float) -> list[_Place]:
+    """Where two jobs ever share a device, each has half of its row."""
+    visits: dict[str, list[Bar]] = {lane.device: [] for lane in lanes}
+    for bar in sorted(bars, key=lambda bar: bar.start_s):
+        for device in bar.devices:
+            visits[device].append(bar)
+    places = []
+    for y, own in enumerate(visits.values()):
+        is_shared = any(a.end_s > b.start_s + _HANDOVER_S for a, b in pairwise(own))
+        upper_taken_until_s = float("-inf")
+        for bar in own:
+            if not is_shared:
+                places.append(_Place(bar, y - half, y + half))
+            elif upper_taken_until_s <= bar.start_s + _HANDOVER_S:
+                places.append(_Place(bar, y - half, y - 0.02))
+                upper_taken_until_s = bar.end_s
+            else:
+                places.append(_Place(bar, y + 0.02, y + half))
+    return places
+
+
+def _box(left: float, right: float, top: float, bottom: float) -> list[tuple[float, float]]:
+    return [(left, top), (right, top), (right, bottom), (left, bottom)]
