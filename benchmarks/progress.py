@@ -1,6 +1,6 @@
 """How well progress is read, and how well a run's first tenth tells its length.
 
-Run: python benchmarks/progress.py [captures] [alibaba] [example]    (default: all three)
+Run: python benchmarks/progress.py [captures] [alibaba] [timing] [example]    (default: all)
 """
 
 import csv
@@ -12,7 +12,7 @@ import sys
 import time
 from collections import defaultdict
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from reference import machine, shared_path
@@ -28,6 +28,15 @@ from wattshed.node.progress.reader import ProgressReader
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "digits.toml"
 SEEN = 0.1
+PACED_PER_S = 7.3
+PACED_JOB = f"""
+import time, tqdm
+from wattshed import progress
+STEPS = 200
+bar, start = tqdm.tqdm(total=STEPS), time.monotonic()
+for step in range(1, STEPS + 1):
+    time.sleep(max(start + step / {PACED_PER_S} - time.monotonic(), 0))
+    """
 
 
 def captures() -> None:
@@ -75,20 +84,46 @@ def alibaba() -> None:
         print(f"  within {width} sigma: {statistics.mean(off <= width for off in sigmas_off):.0%}")
 
 
+def watch(client: wattshed.Client, home: Path, jobs: list[int]) -> dict[int, set[Progress]]:
+    """The progress that each job's supervisor publishes, up to the end of them all."""
+    seen: dict[int, set[Progress]] = {job: set() for job in jobs}
+    while not all(job["ended_at"] for job in client.jobs(jobs)):
+        for job, samples in seen.items():
+            status = folder_of(Home(home).attempts, AttemptKey(job, 1)).status()
+            if status and status.sample.progress:
+                samples.add(status.sample.progress)
+        time.sleep(0.4)
+    return seen
+
+
+def timing() -> None:
+    """Jobs that keep to a timetable, so that any error in a short window is the reading's."""
+    with scratch_queue() as home:
+        client = wattshed.Client()
+        jobs = {
+            name: client.submit([sys.executable, "-c", PACED_JOB + report], gpus=0)
+            for name, report in (("tqdm", "bar.update()"), ("file", "progress(step, STEPS)"))
+        }
+        seen = watch(client, home, list(jobs.values()))
+    print("Error in the speed between samples 4 s apart:")
+    for name, job in jobs.items():
+        samples = sorted(seen[job], key=lambda each: each.at_s)
+        samples = [each for each in samples if each.done]
+        errors = [
+            abs((b.done - a.done) / (b.at_s - a.at_s) / PACED_PER_S - 1)
+            for a, b in zip(samples, samples[4:], strict=False)
+        ]
+        median, worst = statistics.median(errors), max(errors)
+        print(f"  {name}  {len(errors)} windows, median {median:.2%}, worst {worst:.2%}")
+
+
 def example() -> None:
-    """The jobs run in a real queue, and the samples are those that their supervisors publish."""
     os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     with scratch_queue() as home:
-        client, attempts = wattshed.Client(), Home(str(home)).attempts
-        seen: dict[int, set[Progress]] = {job: set() for job in client.submit_file(EXAMPLE)}
-        while not all(job["ended_at"] for job in client.jobs(list(seen))):
-            for job, samples in seen.items():
-                status = folder_of(attempts, AttemptKey(job, 1)).status()
-                if status and status.sample.progress:
-                    samples.add(status.sample.progress)
-            time.sleep(0.4)
+        client = wattshed.Client()
+        seen = watch(client, home, client.submit_file(EXAMPLE))
         jobs = client.jobs(list(seen))
-    print(f"{'job':10} {'state':7} estimated s  actual s   error  sigma")
+    print(f"{'job':10} {'state':7} estimated s  actual s   error  sigma  steps/s in each fifth")
     for job in jobs:
         started_s, ended_s = (
             datetime.fromisoformat(job[key]).timestamp() for key in ("started_at", "ended_at")
@@ -99,12 +134,18 @@ def example() -> None:
         guess, actual = so_far + left, ended_s - started_s
         print(
             f"{job['name']:10} {job['state']:7} {guess:11.1f} {actual:9.1f} "
-            f"{guess / actual - 1:+7.1%} {sigma:6.2f}"
+            f"{guess / actual - 1:+7.1%} {sigma:6.2f}  {_speeds(series)}"
         )
 
 
+def _speeds(series: list[tuple[float, float]]) -> str:
+    """No estimate can be steadier than the machine is."""
+    marks = [series[(len(series) - 1) * fifth // 5] for fifth in range(6)]
+    return " ".join(f"{(b[1] - a[1]) / (b[0] - a[0]):.0f}" for a, b in pairwise(marks))
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (captures, alibaba, example)}
+    parts = {part.__name__: part for part in (captures, alibaba, timing, example)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

@@ -15,7 +15,7 @@ _COPY_BYTES = 1 << 18
 _TAIL_CHARACTERS = 64 * 1024
 # Drawing may take this share of the time, saved up to this much, before it must not hold a job up.
 _DRAWING_SHARE = 0.05
-_DRAWING_BURST_S = 0.2
+_DRAWING_BURST_S = 0.1
 # With this much waiting in its terminal, a job is about to be held up.
 _BACKLOG_BYTES = 4000
 _FLOOD_NOTE = "output came too fast to draw. Some below is as it was written, with ^ for ESC"
