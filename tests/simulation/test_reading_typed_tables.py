@@ -1,9 +1,15 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from wattshed.model.errors import BadInputError
 from wattshed.simulation.reading import read_workload
 
 CLEAN = "name,arrival,deadline,gpus,A100,V100\ncafé,0,7200,2,1500.5,3600\nb,90,,1,600,\n"
+ODD_CELLS = [
+    *("", "1", "7_[1-2]", "0", "1,5", "1.2.3", "1e9", "\u00b2", "01:00:00", "gres/gpu=1", '"'),
+    *("2027-01-14T09:00:00", "0001-01-01", "9999-12-31 23:59", "1/1/27 13:00 pm", "1800000000"),
+]
 
 
 @pytest.fixture
@@ -129,3 +135,19 @@ def test_only_a_type_with_no_column_is_scaled(read):
 def test_a_workbook_is_refused_with_the_way_out():
     with pytest.raises(BadInputError, match="Save its sheet as CSV"):
         read_workload("jobs.xlsx", None)
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(["name,arrival,deadline,gpus,A100", "JobID,Submit,Start,Elapsed,AllocTRES"]),
+    st.sampled_from(",;|\t "),
+    st.lists(st.lists(st.sampled_from(ODD_CELLS), max_size=6), max_size=3),
+)
+def test_any_cells_are_read_or_refused_without_a_crash(read, header, delimiter, rows):
+    lines = [header.split(","), *rows]
+    try:
+        workload, _ = read("\n".join(map(delimiter.join, lines)))
+    except BadInputError as error:
+        assert "jobs.csv" in str(error)
+    else:
+        assert all(job.work > 0 and job.arrival_s >= 0 for job in workload.jobs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from wattshed.model.energy import weakest
 from wattshed.model.text import shorten
 from wattshed.model.units import format_duration
 from wattshed.report import page
@@ -11,7 +10,7 @@ from wattshed.report.page import Html
 from wattshed.report.power_chart import Draw, power_chart
 from wattshed.report.statements import cells_of, csv_of, kwh, remarks_on
 from wattshed.report.time_axis import TimeAxis
-from wattshed.report.timeline import Bar, Lane, timeline
+from wattshed.report.timeline import Bar, Lane, Visit, timeline
 
 _MOST_ROWS = 200
 _MOST_OPEN_ROWS = 30
@@ -20,10 +19,10 @@ _MOST_MISSES = 20
 
 def headline_figures(statement: Statement) -> list[tuple[str, str]]:
     energy = statement.total.energy
-    energy_j = energy.total_j
-    source = "simulated" if statement.simulated else weakest((energy.gpu_source, energy.cpu_source))
+    energy_j, sources = energy.total_j, statement.sources(energy)
     figures = [
-        (f"Energy ({source})", kwh(energy_j), rounded, "kWh"),
+        (f"GPUs, {sources['gpu']}", kwh(energy.gpu_j), rounded, "kWh"),
+        (f"CPUs, {sources['cpu']}", kwh(energy.cpu_j), rounded, "kWh"),
         ("Cost", statement.price(energy_j), money, statement.cost.currency),
         ("CO2", statement.co2_kg(energy_j), rounded, "kg"),
     ]
@@ -40,9 +39,14 @@ def rounded(value: float) -> str:
     return f"{value:,.{min(max(2 - exponent, 0), 12)}f}" if value else "0"
 
 
-def timeline_section(lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis) -> Iterable[Html]:
+def timeline_section(
+    lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis, visits: Sequence[Visit] = ()
+) -> Iterable[Html]:
     yield page.heading("Timeline")
-    yield timeline(lanes, bars, axis) if bars else page.paragraph("No job ran in this period.")
+    if bars or visits:
+        yield timeline(lanes, bars, axis, visits)
+    if not bars:
+        yield page.paragraph("No job ran in this period.")
     missed = sorted((bar for bar in bars if bar.verdict == "missed"), key=lambda bar: -bar.late_s)
     rows = [
         (

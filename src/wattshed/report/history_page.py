@@ -13,11 +13,11 @@ from wattshed.report.accounts import By, statement_of
 from wattshed.report.history import charges_of, end_of
 from wattshed.report.power_chart import Draw
 from wattshed.report.time_axis import TimeAxis
-from wattshed.report.timeline import Bar, Lane, Verdict
+from wattshed.report.timeline import Bar, Lane, Verdict, Visit
 
 _POWER_CAPTION = (
-    "GPU power is from the cards' own meters. A job's CPU energy, which is apportioned or "
-    "estimated, is spread evenly over its run."
+    "GPU power is from the cards' own meters, as a mean over ten seconds or more. A job's CPU "
+    "energy, which is apportioned or estimated, is spread evenly over its run."
 )
 _SOURCES = (
     "counter: from the card's own energy counter.",
@@ -44,7 +44,7 @@ def history_page(history: History, by: By, cost: Cost) -> str:
         [
             page.paragraph(period, faint=True),
             page.tiles(figures),
-            *energy_page.timeline_section(_lanes(history), bars, axis),
+            *energy_page.timeline_section(_lanes(history), bars, axis, _visits(history)),
             *energy_page.power_section(_layers(history), axis, _POWER_CAPTION),
             *energy_page.energy_section(statements),
             page.heading("Sources"),
@@ -77,6 +77,18 @@ def _lanes(history: History) -> list[Lane]:
         if device.is_gpu or device.id in used
     }
     return [*present.values(), *(lane for id, lane in used.items() if id not in present)]
+
+
+def _visits(history: History) -> list[Visit]:
+    """The spans that were mostly an outsider's, with neighbours joined."""
+    visits: list[Visit] = []
+    for span in sorted(history.spans, key=lambda span: (span.device, span.start_s)):
+        if span.outsider_s >= (span.end_s - span.start_s) / 2:
+            last = visits[-1] if visits else None
+            goes_on = last and last.device == span.device and last.end_s > span.start_s - 1
+            start_s = visits.pop().start_s if goes_on else span.start_s
+            visits.append(Visit(span.device, start_s, span.end_s))
+    return visits
 
 
 def _bar(entry: Entry, history: History) -> Bar:

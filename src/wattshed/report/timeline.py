@@ -62,20 +62,30 @@ class Bar(Struct, frozen=True):
         return 0.0 if self.deadline_s is None else self.end_s - self.deadline_s
 
 
+class Visit(Struct, frozen=True):
+    """A while in which an outsider held a device."""
+
+    device: str
+    start_s: float
+    end_s: float
+
+
 class _Place(NamedTuple):
     bar: Bar
     top: float
     bottom: float
 
 
-def timeline(lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis) -> Html:
+def timeline(
+    lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis, visits: Sequence[Visit] = ()
+) -> Html:
     crowded = len(lanes) > _MOST_NAMED_LANES
     if crowded:
         lanes = sorted(lanes, key=lambda lane: lane.type)
     height_inches = min(5 + 0.008 * len(lanes), 12) if crowded else 1.1 + 0.34 * len(lanes)
     with chart(height_inches=height_inches) as drawing:
         picture = _Picture(drawing, lanes, bars, axis, crowded)
-        picture.draw()
+        picture.draw(visits)
     caption = "One row for each device."
     if picture.hoverable:
         caption += " Point at a bar or a deadline for its details."
@@ -99,9 +109,9 @@ class _Picture:
         self._placed = _places(lanes, bars, 0.5 if crowded else _HALF_HEIGHT)
         self.hoverable = len(self._placed) <= _MOST_VECTOR_BARS
 
-    def draw(self) -> None:
+    def draw(self, visits: Sequence[Visit]) -> None:
         self._drawing.figure.set_dpi(200)
-        keys = self._draw_bars()
+        keys = self._draw_bars() + self._draw_outsiders(visits)
         if not self._crowded:
             keys += self._draw_limits()
             self._write_names()
@@ -113,7 +123,8 @@ class _Picture:
         self._axes.grid(False, axis="y")
         self._axes.tick_params(axis="y", length=0)
         if keys:
-            self._drawing.figure.legend(handles=keys, loc="upper right", ncols=len(keys))
+            spacing = {"handlelength": 1.4, "handletextpad": 0.5, "columnspacing": 1.4}
+            self._drawing.figure.legend(handles=keys, loc="upper right", ncols=len(keys), **spacing)
 
     def _draw_bars(self) -> list[Artist]:
         # Neighbours are told apart by a hair's gap, and the shortest job still shows.
@@ -132,6 +143,17 @@ class _Picture:
         self._axes.add_collection(boxes)
         verdicts = {bar.verdict for bar in self._bars}
         return [Patch(color=c, label=name) for name, c in _COLOURS.items() if name in verdicts]
+
+    def _draw_outsiders(self, visits: Sequence[Visit]) -> list[Artist]:
+        bands = [
+            _box(visit.start_s, visit.end_s, y - _HALF_HEIGHT / 2, y + _HALF_HEIGHT / 2)
+            for visit in visits
+            if (y := self._row_of.get(visit.device)) is not None
+        ]
+        if not bands:
+            return []
+        self._axes.add_collection(PolyCollection(bands, facecolors=PALETTE[1], zorder=0.9))
+        return [Patch(color=PALETTE[1], label="outsider")]
 
     def _draw_limits(self) -> list[Artist]:
         strips = [
@@ -220,12 +242,12 @@ def _label_of(lane: Lane) -> str:
 
 def _places(lanes: Sequence[Lane], bars: Sequence[Bar], half: float) -> list[_Place]:
     """Where two jobs ever share a device, each has half of its row."""
-    visits: dict[str, list[Bar]] = {lane.device: [] for lane in lanes}
+    stays: dict[str, list[Bar]] = {lane.device: [] for lane in lanes}
     for bar in sorted(bars, key=lambda bar: bar.start_s):
         for device in bar.devices:
-            visits[device].append(bar)
+            stays[device].append(bar)
     places = []
-    for y, own in enumerate(visits.values()):
+    for y, own in enumerate(stays.values()):
         is_shared = any(a.end_s > b.start_s + _HANDOVER_S for a, b in pairwise(own))
         upper_taken_until_s = float("-inf")
         for bar in own:

@@ -44,14 +44,19 @@ def coarsen(store: Store, now_s: float) -> None:
     totals = ", ".join(f"total({amount})" for amount in _AMOUNTS)
     for age_s, length_s in _COARSENING_S:
         # Age goes by a span's end: one that is still open may yet be replaced.
-        short = "FROM spans WHERE start_s < ?1 AND end_s < ?1 AND end_s - start_s < 0.9 * ?2"
-        parameters = (now_s - age_s) // length_s * length_s, length_s
-        merged = store.rows(
-            f"SELECT device, node, min(start_s), max(end_s), {totals} {short} "
-            "GROUP BY CAST(start_s / ?2 AS INTEGER), device, node",
-            *parameters,
+        old_s = (now_s - age_s) // length_s * length_s
+        groups = store.rows(
+            f"SELECT max(start_s), device, node, min(start_s), max(end_s), {totals} FROM spans "
+            "WHERE start_s < ?1 AND end_s < ?1 "
+            "GROUP BY CAST(start_s / ?2 AS INTEGER), device, node HAVING count(*) > 1",
+            old_s,
+            length_s,
         )
-        if merged:
-            with store.transaction() as database:
-                database.execute(f"DELETE {short}", parameters)
-                database.executemany(_INSERT, merged)
+        merged = [(CardSpan(*columns), last_s) for last_s, *columns in groups]
+        with store.transaction() as database:
+            database.executemany(
+                "DELETE FROM spans WHERE start_s BETWEEN ? AND ? AND end_s < ? "
+                "AND device = ? AND node = ?",
+                ((each.start_s, last_s, old_s, each.device, each.node) for each, last_s in merged),
+            )
+            database.executemany(_INSERT, (astuple(each) for each, _ in merged))

@@ -28,7 +28,7 @@ def scaled(points: tuple[Point, ...], source: GpuSpec, target: GpuSpec) -> tuple
     return tuple(
         Point(
             point.speed * faster,
-            None if point.limit_w is None else round(point.limit_w * hungrier, 6),
+            None if point.limit_w is None else point.limit_w * target.tdp_w / source.tdp_w,
             None if point.power_w is None else point.power_w * hungrier,
         )
         for point in points
