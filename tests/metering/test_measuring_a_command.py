@@ -48,7 +48,9 @@ def test_each_device_is_reported_with_its_source(nvml, sysfs):
 
 
 def test_without_json_the_commands_streams_and_status_are_its_own(sysfs):
-    done = wattshed("measure", "sh", "-c", 'cat; echo "$0"; exit 7', "--json", input="in\n")
+    done = wattshed(
+        "measure", "--device=cpu", "sh", "-c", 'cat; echo "$0"; exit 7', "--json", input="in\n"
+    )
     assert (done.returncode, done.stdout) == (7, "in\n--json\n")
     assert "estimated" in done.stderr
     assert "no energy sensor" in done.stderr

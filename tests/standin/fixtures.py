@@ -1,6 +1,9 @@
 """Fixtures for stand-in hardware. Each one sets the variables that child processes need."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -57,3 +60,15 @@ def meter(sysfs, tmp_path):
 class _PatientLink(MeterLink):
     def read(self, fresh=False, timeout_s=60):
         return super().read(fresh, timeout_s)
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    """The first GPU that this process can see. Skips where there is none."""
+    done = subprocess.run(
+        [sys.executable, "-m", "wattshed", "measure", "--json", "true"], capture_output=True
+    )
+    gpus = [part for part in json.loads(done.stdout)["devices"] if part["kind"] == "gpu"]
+    if not gpus:
+        pytest.skip("needs a GPU")
+    return gpus[0]["id"]

@@ -3,10 +3,21 @@
 import argparse
 
 from wattshed.cli.output import print_json
-from wattshed.cli.parsing import add_json_option, describe
+from wattshed.cli.parsing import add_command_argument, add_json_option, describe, typed
 from wattshed.model.text import printable
+from wattshed.model.units import parse_duration, parse_percent
 
 _GROUP = "wattshed"
+# option: (knob, placeholder, help)
+_KNOB_OPTIONS = {
+    "--power-limit": ("limit_w", "WATTS", "the GPU's power limit"),
+    "--gpu-clock": ("gpu_clock_mhz", "MHZ", "the GPU's core clock"),
+    "--memory-clock": ("memory_clock_mhz", "MHZ", "the GPU's memory clock"),
+    "--cpu-limit": ("cpu_limit_w", "WATTS", "the RAPL cap of each CPU package"),
+    "--cpu-freq": ("cpu_freq_mhz", "MHZ", "the CPUs' top frequency"),
+    "--governor": ("governor", "NAMES", "the CPUs' frequency governor"),
+    "--threads": ("threads", "COUNTS", "threads and cores; needs no permission"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     for name, add, summary in [
         ("setup", _setup, "allow power control: install the root helper and turn control on"),
+        ("sweep", _sweep, "find the best power setting for a command, or for built-in kernels"),
         ("restore", _restore, "put back every setting whose holder has gone"),
         ("helper", _helper, "run the root helper in the foreground, where there is no systemd"),
     ]:
@@ -36,6 +48,47 @@ def _run_setup(arguments: argparse.Namespace) -> int:
     from wattshed.cli.power_setup import run_setup
 
     return run_setup(arguments)
+
+
+def _sweep(parser: argparse.ArgumentParser) -> None:
+    knobs = parser.add_argument_group(
+        "knobs", 'Each takes a list with commas, or "auto". Every combination is run.'
+    )
+    for option, (knob, placeholder, summary) in _KNOB_OPTIONS.items():
+        knobs.add_argument(option, dest=knob, metavar=placeholder, help=summary)
+    duration = typed(parse_duration)
+    add = parser.add_argument_group(
+        "kernels", "With no command, the built-in kernels run."
+    ).add_argument
+    add("--kernel", metavar="NAMES", help="gemm, stencil, spmv, triad, distance, montecarlo")
+    add("--framework", metavar="NAMES", help="jax, tensorflow, torch (default: those installed)")
+    add("--precision", metavar="NAMES", help="single (the default), double")
+    add("--duration", type=duration, help="of each run (default: 3s on a GPU, 1s on the CPU)")
+    add("--scale", type=float, metavar="FACTOR", help="multiply the size of the problems")
+    add = parser.add_argument
+    add("--device", metavar="IDS", help="GPUs by index or id, or cpu (default: a free GPU)")
+    add("--repeat", type=int, default=3, metavar="N", help="runs of each point (default: 3)")
+    add("--settle", type=duration, default=1.0, metavar="DURATION", help="after a change (1s)")
+    add("--max-slowdown", type=typed(parse_percent), metavar="PERCENT", help="to recommend (10%%)")
+    add("--seed", type=int, metavar="N", help="fix the random order")
+    add("--out", metavar="FOLDER", help="for the results; an unfinished sweep there is resumed")
+    add("--restart", action="store_true", help="discard the runs that are already there")
+    add("--dry-run", action="store_true", help="only say what would be run")
+    add_json_option(parser)
+    add_command_argument(parser, "your own command, which should run for ten seconds or more")
+    describe(
+        parser,
+        _run_sweep,
+        "wattshed power sweep -- python train.py --steps 200",
+        "wattshed power sweep --kernel gemm,triad --power-limit 150,200,250",
+        "wattshed power sweep --device cpu --cpu-freq auto --governor auto",
+    )
+
+
+def _run_sweep(arguments: argparse.Namespace) -> int:
+    from wattshed.cli.power_sweep import run_sweep
+
+    return run_sweep(arguments, {option: knob for option, (knob, *_) in _KNOB_OPTIONS.items()})
 
 
 def _restore(parser: argparse.ArgumentParser) -> None:

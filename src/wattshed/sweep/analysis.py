@@ -1,0 +1,137 @@
+"""Runs in, results out."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from wattshed.model.energy import weakest
+from wattshed.model.text import counted
+from wattshed.sweep.advice import Measured, recommend
+from wattshed.sweep.noise import interval
+from wattshed.sweep.records import Best, Point, Results, Run, Setting, Sweep, Workload
+from wattshed.sweep.watch import known_mean
+
+# A locked clock may sit a step away from the one asked for, or below it under a limit.
+_CLOCK_SLACK = 1.05
+
+
+def analyse(
+    sweep: Sweep,
+    runs: Sequence[Run],
+    *,
+    max_slowdown: float,
+    complete: bool = True,
+    notes: Sequence[str] = (),
+) -> Results:
+    grouped: dict[Workload, dict[tuple[object, ...], list[Run]]] = defaultdict(dict)
+    for run in runs:
+        grouped[run.workload].setdefault(tuple(run.setting.items()), []).append(run)
+    points, recommendations = [], []
+    for workload in filter(grouped.__contains__, sweep.workloads):
+        groups = (grouped[workload].get(tuple(setting.items())) for setting in sweep.settings)
+        measured = [_measured(group) for group in groups if group]
+        recommendations.append(recommend(workload, measured, sweep.reference, max_slowdown))
+        own = _with_front([one.point for one in measured])
+        if not any(point.energy_j for point in own):
+            own.sort(key=lambda point: point.seconds or float("inf"))
+        points += own
+    return Results(
+        points=points,
+        best=Best(
+            _least(points, lambda point: point.energy_j),
+            _least(points, lambda point: point.edp),
+            _least(points, lambda point: point.seconds),
+        ),
+        recommendations=recommendations,
+        notes=[*notes, *_notes(sweep, points, runs)],
+        complete=complete,
+        sweep=sweep,
+    )
+
+
+def _measured(runs: list[Run]) -> Measured:
+    workload, setting = runs[0].workload, runs[0].setting
+    good = [run for run in runs if run.seconds]
+    error = next((run.error for run in reversed(runs) if run.error), None)
+    point = Point(
+        workload.kernel, workload.framework, workload.precision, setting, len(good), error=error
+    )
+    if not good:
+        return Measured(point, [], [])
+    times_s = [run.seconds for run in good if run.seconds]
+    energies_j = [run.energy_j for run in good if run.energy_j]
+    edps = [run.energy_j * run.seconds for run in good if run.energy_j and run.seconds]
+    seconds, energy_j = fmean(times_s), known_mean(energies_j)
+    heat = [run.throttled for run in good if run.throttled is not None]
+    point = replace(
+        point,
+        seconds=seconds,
+        seconds_range=interval(times_s),
+        energy_j=energy_j,
+        energy_range_j=interval(energies_j),
+        edp=energy_j and energy_j * seconds,
+        edp_range=interval(edps),
+        power_w=energy_j and energy_j / seconds,
+        gpu_energy_j=known_mean([run.gpu_energy_j for run in good]),
+        energy_source={
+            part: weakest(run.energy_source.get(part) for run in good) for part in ("gpu", "cpu")
+        },
+        clock_mhz=known_mean([run.clock_mhz for run in good]),
+        memory_clock_mhz=known_mean([run.memory_clock_mhz for run in good]),
+        throttled=any(heat) if heat else None,
+    )
+    return Measured(replace(point, held=_held(setting, point)), times_s, energies_j)
+
+
+def _held(setting: Setting, point: Point) -> bool:
+    observed = {"gpu_clock_mhz": point.clock_mhz, "memory_clock_mhz": point.memory_clock_mhz}
+    return all(
+        clock_mhz is None or clock_mhz <= float(setting[knob]) * _CLOCK_SLACK
+        for knob, clock_mhz in observed.items()
+        if knob in setting
+    )
+
+
+def _with_front(points: list[Point]) -> list[Point]:
+    """Mark the points that no other beats on both time and energy."""
+    known = sorted(
+        (p.seconds, p.energy_j, n) for n, p in enumerate(points) if p.energy_j and p.held
+    )
+    front, least_j = set(), float("inf")
+    for _, energy_j, number in known:
+        if energy_j < least_j:
+            front.add(number)
+            least_j = energy_j
+    return [replace(point, pareto=number in front) for number, point in enumerate(points)]
+
+
+def _least(points: list[Point], figure: Callable[[Point], float | None]) -> Point | None:
+    known = [point for point in points if point.held and figure(point)]
+    return min(known, key=lambda point: figure(point) or 0.0, default=None)
+
+
+def _notes(sweep: Sweep, points: list[Point], runs: Sequence[Run]) -> list[str]:
+    done = [point for point in points if point.runs]
+    sensed = [point for point in done if point.energy_j]
+    failed = sum(run.error is not None for run in runs)
+    notes = {
+        "There is no energy sensor here that can be read, so the settings are ranked by time.": (
+            done and not any(source for point in done for source in point.energy_source.values())
+        ),
+        "Energy is the GPU's alone. The rest of the machine draws power for as long as the work "
+        "runs, which favours the faster settings.": (
+            sweep.gpus and sensed and not any(point.energy_source["cpu"] for point in sensed)
+        ),
+        "Some runs were too short for the sensors, so their energy is rough.": (
+            any(run.too_short and any(run.energy_source.values()) for run in runs)
+        ),
+        "Heat slowed the device during the points marked hot.": any(p.throttled for p in points),
+        "Where a clock is marked not held, it stayed above the one asked for.": (
+            not all(point.held for point in points)
+        ),
+        f"The governors are those of the {sweep.cpufreq_driver} driver.": sweep.cpufreq_driver,
+        f"{counted(failed, 'run')} failed. The same command tries them again.": failed,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,0 +1,34 @@
+"""The kernels' names, and what a sweep and a framework's process say to each other."""
+
+from msgspec import Struct
+
+KERNELS = ("gemm", "stencil", "spmv", "triad", "distance", "montecarlo")
+FRAMEWORKS = ("jax", "tensorflow", "torch")
+PRECISIONS = ("single", "double")
+SPELLINGS = {
+    **dict.fromkeys(("dist", "pairwise", "pairwisedistance"), "distance"),
+    "mc": "montecarlo",
+    "tf": "tensorflow",
+    "pytorch": "torch",
+    **dict.fromkeys(("fp32", "float32"), "single"),
+    **dict.fromkeys(("fp64", "float64"), "double"),
+}
+
+
+class Order(Struct, frozen=True):
+    """Prepare a kernel, or with `seconds`, call the prepared one for at least that long."""
+
+    kernel: str | None = None
+    precision: str | None = None
+    scale: float = 1.0
+    seconds: float | None = None
+
+
+class Answer(Struct, frozen=True):
+    calls: int = 0
+    error: str | None = None
+
+
+def install_command(framework: str, for_gpu: bool) -> str:
+    for_cuda = {"jax": '"jax[cuda12]"', "tensorflow": '"tensorflow[and-cuda]"'}
+    return f"pip install {for_cuda.get(framework, framework) if for_gpu else framework}"
