@@ -97,3 +97,18 @@ def test_jobs_idle_cards_and_outsiders_add_up_to_what_the_cards_counted(nvml, qu
     assert f"1 {HOSTILE}" in seen["hovers"][0]
     for words in ("not wall power", "1 of 1", "idle cards", "outsiders", "GPU counter", HOSTILE):
         assert words in seen["text"]
+
+
+def test_what_ran_while_the_daemon_was_down_is_in_the_next_report(nvml, queue):
+    wait = "import os, time\nwhile not os.path.exists('gate'): time.sleep(0.05)"
+    job = queue.python(f"open('up', 'w').write('\\n')\n{wait}{BURN}open('end', 'w').write('\\n')")
+    queue.read("up")
+    queue.kill_daemon()
+    queue.open()
+    queue.read("end")
+    assert queue.finish(job)["state"] == "done"
+    job_row, idle, outsiders = queue.json("report")["rows"]
+    assert job_row["gpu_energy_j"] >= 400
+    # The V100 idled throughout, at 25 W.
+    assert idle["energy_j"] >= 25 * 2
+    assert outsiders["energy_j"] == 0

@@ -93,3 +93,12 @@ def test_a_large_schedule_is_one_picture_and_its_csv_is_whole(tmp_path):
     rows = carried_rows(text, "job")
     assert len(rows) == 4001
     assert sum(float(row["energy_kwh"]) for row in rows) == pytest.approx(1600)
+
+
+def test_jobs_that_share_a_device_do_not_hide_each_other(tmp_path):
+    runs = tuple(Stretch(job.name, ("a/0",), 0, HOUR, None, 1, None) for job in WORKLOAD.jobs)
+    result = Simulated("wattshed", replace(RESULT.summary, energy_j=None), runs)
+    write_report(str(tmp_path / "r.html"), WORKLOAD, [result], [], Cost())
+    text = (tmp_path / "r.html").read_text()
+    tops = re.findall(r'</title>\s*<path d="M [\d.]+ ([\d.]+)', text)[:2]
+    assert len(set(tops)) == 2

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -37,13 +38,17 @@ class Accountant:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._uses: defaultdict[str, CardUse] = defaultdict(CardUse)
-        now_s = time.monotonic()
-        self._settled_at_s = now_s + _SETTLING_S * bool(self._running())
-        self._collect_at_s = self._coarsen_at_s = now_s + _COLLECT_EVERY_S
+        self._inherited_jobs = bool(self._running())
+        self._collect_at_s = self._coarsen_at_s = time.monotonic() + _COLLECT_EVERY_S
+
+    @cached_property
+    def _settled_at_s(self) -> float:
+        """Counted from its first use, which is after the node has joined."""
+        return time.monotonic() + _SETTLING_S * self._inherited_jobs
 
     async def tick(self) -> None:
         self._look_at_the_cards()
-        if (now_s := time.monotonic()) < self._collect_at_s:
+        if (now_s := time.monotonic()) < max(self._collect_at_s, self._settled_at_s):
             return
         self._collect_at_s = now_s + _COLLECT_EVERY_S
         with suppress(StoreError):  # The spans wait in the spool.

@@ -23,7 +23,7 @@ h2 { font-size: 1.15rem; margin: 2.25rem 0 .5rem; }
 .faint, figcaption, dt { color: var(--faint); font-size: .9rem; }
 .callout { background: var(--panel); border-left: 4px solid var(--accent); padding: .6rem 1rem; }
 dl { display: flex; flex-wrap: wrap; gap: .75rem; }
-dl div { background: var(--panel); border-radius: 6px; padding: .6rem 1rem; min-width: 8rem; }
+dl div { background: var(--panel); border-radius: 6px; padding: .6rem 1rem; min-width: 6rem; }
 dd { margin: 0; font-size: 1.35rem; font-weight: 600; }
 figure { margin: 1rem 0; }
 figure svg { width: 100%; height: auto; }
