@@ -137,6 +137,8 @@ SCENARIOS = {
     "moved": lambda: trained(shuffled(), epochs=2, checkpoint=FOLDER / "moved").state_dict(),
     "damaged": damaged,
     "other models": lambda: trainer(nn.Linear(2, 2 + RANK)),
+    "one saves": lambda: trainer(checkpoint=None if RANK else FOLDER / "one"),
+    "one evaluates": lambda: trainer().fit(batches(4), evaluate=None if RANK else lambda model: 1),
     "unstable": lambda: trainer(learners=4, alpha=0.5),
     "tuned": tuned,
 }

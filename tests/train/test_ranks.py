@@ -74,6 +74,8 @@ def an_error_reaches_every_rank(results, _):
         "nan": "NaN in epoch 1, in the round that began at batch 5",
         "damaged": "is damaged",
         "other models": "different models",
+        "one saves": "the ranks differ in checkpoint",
+        "one evaluates": "the ranks differ in evaluate",
         "unstable": "stability bound for 8 learners",
     }
     for name, message in messages.items():

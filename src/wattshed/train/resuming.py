@@ -23,6 +23,7 @@ def capture(run: Run) -> dict[str, Any]:
     own = {
         "streams": run.streams(),
         "engine": team.wanted_engine if team.engine is None else team.engine.name,
+        "device": setup.layout.device.type,
         "objective": setup.objective.state(),
         "batches_in_epoch": run.own_batches_in_epoch,
     }
@@ -63,8 +64,9 @@ def restore(run: Run, state: dict[str, Any]) -> None:
     setup.objective.load_state(own["objective"])
     run.own_batches_in_epoch = own["batches_in_epoch"]
     run.saved_streams = own["streams"]
-    may_keep = setup.settings.compile or own["engine"] != "compiled"
-    if is_exact and setup.settings.engine == "auto" and may_keep:
+    is_allowed = setup.settings.compile or own["engine"] != "compiled"
+    is_apt = is_exact and own["device"] == transport.device.type
+    if setup.settings.engine == "auto" and is_allowed and is_apt:
         run.team.wanted_engine = own["engine"]  # Another would round differently.
 
 

@@ -103,6 +103,9 @@ class Trainer:
             checkpoint_every_s=checkpoint_every_s,
         )
         self._transport = connect(model, device)
+        self._transport.check_same(
+            learners=learners, rule=rule, period=period, checkpoint=checkpoint is None
+        )
         leads = self._transport.rank == 0
         self._display = Display(shows=leads and not quiet, reports=leads and self._reports_to_queue)
         self._run = Run(model, settings, self._transport, self._display.say)
@@ -138,6 +141,13 @@ class Trainer:
                 it does if the ranks' loaders differ in length or in their first batch.
         """
         goal = Goal(epochs, evaluate, evaluate_every, target, lower_is_better, time_limit_s)
+        self._transport.check_same(
+            epochs=epochs,
+            evaluate=evaluate is None,
+            evaluate_every=evaluate_every,
+            target=target,
+            sharded=sharded,
+        )
         seed = self._run.position.seed
         with closing(Feed(loader, self._transport, seed, sharded=sharded)) as feed:
             if feed.is_sharded and sharded is None:

@@ -55,6 +55,13 @@ class Transport:
         """Do `work` on the first rank alone. Every rank gets its result, or its error."""
         return work()
 
+    def check_same(self, **arguments: object) -> None:
+        """Ranks that disagree on these would wait for each other in different calls."""
+        every = self.exchange(arguments)
+        for name in arguments:
+            if any(other[name] != every[0][name] for other in every):
+                raise BadInputError(f"the ranks differ in {name}. Give every rank the same.")
+
 
 class Distributed(Transport):
     def __init__(self, device: torch.device) -> None:
