@@ -1,0 +1,111 @@
+"""`wattshed predict`: one step of a model on several GPUs, side by side."""
+
+import argparse
+import re
+import sys
+import warnings
+from contextlib import redirect_stdout
+from functools import partial
+from typing import Any, get_args
+
+import msgspec
+
+import wattshed.predict
+from wattshed.cli.output import note, print_json, terminal_width, warn
+from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.config.profile_file import write_profile
+from wattshed.model.errors import BadInputError
+from wattshed.model.text import printable, quoted
+from wattshed.predict.forecast import Forecast, profile_of
+from wattshed.predict.gpus import named_gpus
+from wattshed.predict.graph import MAX_BATCH, Optimizer, Precision
+from wattshed.predict.tables import render_forecast
+
+_MAX_STEPS = 10**12
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model",
+        metavar="MODEL",
+        help="timm:NAME, hf:NAME, package.module:factory, file.py:factory or FILE.onnx",
+    )
+    add(
+        "--gpu",
+        action="extend",
+        type=typed(_gpu_names),
+        metavar="NAMES",
+        help='names with commas between, or "all" (default: this machine\'s, or else all)',
+    )
+    add("--batch", type=typed(partial(_count, MAX_BATCH)), metavar="N", help="default 1")
+    add("--input", metavar="SHAPE", help="one sample: 3x224x224, or a number of tokens")
+    add("--precision", choices=get_args(Precision), help="default: the model's own")
+    add("--train", action="store_true", help="add the backward pass and the optimizer")
+    add("--optimizer", choices=get_args(Optimizer), help="with --train (default adam)")
+    add("--steps", type=typed(partial(_count, _MAX_STEPS)), metavar="N", help="the job's length")
+    add("--profile", metavar="FILE", help="with --steps: write a file for submit --profile")
+    add_json_option(parser)
+    describe(
+        parser,
+        _run,
+        'wattshed predict timm:resnet50 --gpu "RTX 4090,A100" --batch 256 --precision amp',
+        "wattshed predict hf:gpt2 --input 1024 --batch 8 --train --steps 50000 --profile gpt2.json",
+        "wattshed predict model.py:build --input 3x512x512",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.profile and not arguments.steps:
+        raise BadInputError("--profile needs the job's length. Add --steps N.")
+    if arguments.optimizer and not arguments.train:
+        raise BadInputError("--optimizer is for a training step. Add --train.")
+    # The model's own code runs here, and may print.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+        forecast = wattshed.predict.predict(
+            arguments.model,
+            arguments.input,
+            arguments.gpu,
+            batch=arguments.batch,
+            precision=arguments.precision,
+            train=arguments.train,
+            optimizer=arguments.optimizer or "adam",
+        )
+    for message in forecast.warnings:
+        warn(message)
+    if arguments.profile:
+        _write(arguments.profile, forecast, arguments.steps)
+    if arguments.json:
+        print_json(_document(arguments.model, forecast, arguments.steps))
+    else:
+        title = printable(arguments.model)
+        print(render_forecast(title, forecast, arguments.steps, terminal_width()))
+    return 0
+
+
+def _write(path: str, forecast: Forecast, steps: int) -> None:
+    try:
+        write_profile(path, profile_of(forecast, steps))
+    except OSError as error:
+        raise BadInputError(f"--profile: cannot write {path}: {error.strerror}.") from None
+    note(f"Wrote {path}. Give it to: wattshed submit --profile")
+
+
+def _document(model: str, forecast: Forecast, steps: int | None) -> dict[str, Any]:
+    document = {"model": model, "steps": steps, **msgspec.to_builtins(forecast)}
+    for one in document["predictions"]:
+        one["total_s"] = steps and steps * one["step_s"]
+        one["total_energy_j"] = steps and steps * one["energy_j"]
+    return document
+
+
+def _gpu_names(text: str) -> list[str]:
+    return [gpu.name for gpu in named_gpus(text)]
+
+
+def _count(most: int, text: str) -> int:
+    number = re.fullmatch(r"(\d{1,15})(?:e(\d))?", text.replace("_", ""))
+    count = int(number[1]) * 10 ** int(number[2] or 0) if number else 0
+    if not 1 <= count <= most:
+        raise BadInputError(f"{quoted(text)} is not a whole number from 1 to {most:,}.")
+    return int(count)

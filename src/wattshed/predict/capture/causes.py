@@ -1,0 +1,13 @@
+"""Errors from other people's code, as one line of a message."""
+
+from wattshed.model.text import printable, shorten
+
+_MAX_LENGTH = 400
+
+
+def cause_of(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    text = lines[0] if lines else ""
+    if not isinstance(error, RuntimeError | ValueError) or not text:
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return printable(shorten(text, _MAX_LENGTH))

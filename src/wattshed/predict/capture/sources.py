@@ -1,0 +1,132 @@
+"""From the name of a model, or a module, to a function that captures its step at any batch."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from wattshed.model.errors import BadInputError, MissingExtraError
+from wattshed.model.text import quoted
+from wattshed.predict.capture.factories import factory_model, guessed_input
+from wattshed.predict.capture.libraries import hf_config, hf_inputs, hf_model, timm_model, tokens
+from wattshed.predict.capture.step import batch_of, capture_step
+from wattshed.predict.capture.tensors import map_tensors
+from wattshed.predict.graph import Graph, Optimizer, Precision
+
+# With None, the batch is the example's own.
+Capture = Callable[[int | None], Graph]
+
+_MAX_SAMPLE_ELEMENTS = 2**34
+_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt", ".joblib")
+_FORMS = "timm:NAME, hf:NAME, package.module:factory, file.py:factory or FILE.onnx"
+_DTYPES = {"int64": torch.int64, "int32": torch.int32, "bool": torch.bool, "float": torch.float32}
+
+
+class Sample(NamedTuple):
+    """One sample of one input."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+
+
+class Step(NamedTuple):
+    precision: Precision | None
+    train: bool
+    optimizer: Optimizer
+
+
+def parse_samples(text: str) -> list[Sample]:
+    """ "3x224x224", "512:int64", or several with commas between them."""
+    samples = []
+    for part in text.lower().replace("\N{MULTIPLICATION SIGN}", "x").replace(" ", "").split(","):
+        match = re.fullmatch(r"([1-9]\d{0,9}(?:x[1-9]\d{0,9}){0,7})(?::(\w+))?", part)
+        if not match or (match[2] and match[2] not in _DTYPES):
+            raise BadInputError(
+                f'{quoted(text)} is not the shape of one sample. Try "3x224x224" or "512:int64".'
+            )
+        samples.append(Sample(tuple(map(int, match[1].split("x"))), _DTYPES.get(match[2])))
+        if prod(samples[-1].shape) > _MAX_SAMPLE_ELEMENTS:
+            raise BadInputError(f"one sample of {quoted(part)} is larger than any GPU's memory.")
+    return samples
+
+
+def capture_of(model: str | nn.Module, inputs: object, step: Step) -> Capture:
+    """`inputs` is example inputs, text for `parse_samples`, or None for the model's usual ones."""
+    samples = parse_samples(inputs) if isinstance(inputs, str) else []
+    examples = None if isinstance(inputs, str) else inputs
+    if isinstance(model, str) and model.lower().endswith(".onnx"):
+        if examples is not None:
+            raise BadInputError('give an ONNX file\'s inputs as shapes, such as "3x224x224".')
+        return _onnx_capture(model, samples, step)
+    module, usual = _module_of(model, samples)
+    if examples is None:
+        examples = _examples(module, samples) if usual is None else usual
+    return partial(_capture_module, module, examples, step)
+
+
+def _module_of(model: str | nn.Module, samples: Sequence[Sample]) -> tuple[nn.Module, object]:
+    if isinstance(model, nn.Module):
+        return model, None
+    if model.lower().endswith(_PICKLES):
+        raise BadInputError(
+            "wattshed does not open pickled files, since loading one can run any code. "
+            "Give the function that builds the model (file.py:factory), or export it to ONNX."
+        )
+    scheme, _, name = model.partition(":")
+    if scheme in ("timm", "hf") and len(samples) > 1:
+        raise BadInputError('it takes one input, whose sizes are joined by "x", as in 3x224x224.')
+    shape = samples[0].shape if samples else None
+    if scheme == "timm" and name:
+        module, shape = timm_model(name, shape)
+        return module, torch.empty(1, *shape, device="meta")
+    if scheme == "hf" and name:
+        module = hf_model(hf_config(name))
+        return module, hf_inputs(module, 1, shape)
+    where, _, name = model.rpartition(":")
+    if not where or not name.isidentifier():
+        hint = f' Did you mean "timm:{model}"?' if re.fullmatch(r"\w{1,60}", model) else ""
+        raise BadInputError(f"a model is {_FORMS}.{hint}")
+    module, own_examples = factory_model(where, name)
+    return module, None if samples else own_examples
+
+
+def _examples(module: nn.Module, samples: Sequence[Sample]) -> tuple[torch.Tensor, ...]:
+    def example(sample: Sample) -> torch.Tensor:
+        if sample.dtype is None and len(samples) == 1:
+            return guessed_input(module, sample.shape)
+        if sample.dtype in (None, torch.float32):
+            return torch.empty(1, *sample.shape, device="meta")
+        return tokens((1, *sample.shape), sample.dtype or torch.int64)
+
+    return tuple(map(example, samples)) or (guessed_input(module, None),)
+
+
+def _capture_module(module: nn.Module, examples: object, step: Step, batch: int | None) -> Graph:
+    own_batch = batch_of(examples)
+
+    def resized(tensor: torch.Tensor) -> torch.Tensor:
+        if batch in (None, own_batch) or not tensor.dim() or len(tensor) != own_batch:
+            return tensor
+        shape = (batch or own_batch, *tensor.shape[1:])
+        if tensor.is_floating_point() and tensor.dim() == 4 and tensor.stride(1) == 1 < shape[1]:
+            return torch.empty(
+                shape, dtype=tensor.dtype, device="meta", memory_format=torch.channels_last
+            )
+        return tensor[:1].expand(shape)
+
+    return capture_step(module, map_tensors(resized, examples), **step._asdict())
+
+
+def _onnx_capture(path: str, samples: Sequence[Sample], step: Step) -> Capture:
+    try:
+        from wattshed.predict.capture.onnx_file import capture_onnx, load_onnx
+    except ModuleNotFoundError as error:
+        raise MissingExtraError("predict", error.name or "onnx") from None
+    if step.train:
+        raise BadInputError("an ONNX file has no backward pass. To train, give the PyTorch model.")
+    shapes = [sample.shape for sample in samples]
+    return partial(capture_onnx, load_onnx(path), samples=shapes, precision=step.precision)

@@ -1,0 +1,44 @@
+"""Which GPUs to predict for."""
+
+from collections.abc import Iterable
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from wattshed.model.errors import BadInputError
+from wattshed.model.gpu_specs import GPUS, GpuSpec, find_gpu, nearest_gpu_names
+from wattshed.model.text import quoted
+
+
+def named_gpus(names: str | Iterable[str]) -> list[GpuSpec]:
+    """Names in a list, or in one string with commas. "all" is every GPU that is known."""
+    gpus: list[GpuSpec] = []
+    for name in filter(None, map(str.strip, names.split(",") if isinstance(names, str) else names)):
+        if name.lower() == "all":
+            gpus += GPUS
+        elif gpu := find_gpu(name):
+            gpus.append(gpu)
+        else:
+            nearest = ", ".join(f'"{near}"' for near in nearest_gpu_names(name))
+            raise BadInputError(
+                f'{quoted(name)} is not a known GPU. The nearest are {nearest}; "all" gives all.'
+            )
+    if not gpus:
+        raise BadInputError('no GPU is named. Try "RTX 4090,A100" or "all".')
+    return list(dict.fromkeys(gpus))
+
+
+def local_gpus() -> tuple[list[GpuSpec], list[str]]:
+    """The known types of GPU in this machine, or else all that are known, and what to warn of."""
+    from wattshed.hardware.probe import Probe
+
+    with closing(Probe()) as probe:
+        cards = [card for board in probe.survey().boards for card in board.gpus or ()]
+    known: dict[str, GpuSpec] = {}
+    warnings = []
+    for card in {card.name: card for card in cards}.values():
+        if gpu := find_gpu(card.name):
+            known[gpu.name] = replace(gpu, memory_bytes=card.memory_bytes or gpu.memory_bytes)
+        else:
+            warnings.append(f"this machine's {quoted(card.name)} is not a GPU that predict knows.")
+    return list(known.values() or GPUS), warnings

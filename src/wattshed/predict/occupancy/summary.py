@@ -1,0 +1,82 @@
+"""The occupancy of a whole run, and what holds it down."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+# Too few blocks to fill the GPU, whatever an SM has room for.
+GRID = "grid"
+# Measured as below what the launch allows: warps that end early, or an uneven last wave.
+IMBALANCE = "imbalance"
+
+Source = Literal["measured", "estimated"]
+
+
+class Kernel(Struct, frozen=True):
+    """One launch. Its occupancy is the theoretical one times the share of it that was filled.
+
+    `limiter` is the cause of whichever of the two is lower.
+    """
+
+    name: str
+    occupancy: float
+    theoretical_occupancy: float | None
+    duration_s: float | None
+    limiter: str | None
+
+
+class Drag(Struct, frozen=True):
+    """The launches of one kernel, or under one limit. `lost` is the occupancy they cost the run."""
+
+    name: str
+    launches: int
+    time_share: float | None
+    occupancy: float
+    lost: float
+    limiter: str | None
+
+
+class Summary(Struct, frozen=True):
+    """`occupancy` is the plain mean over launches. Where all were timed, `lost` is by time."""
+
+    occupancy_source: Source
+    launches: int
+    kernel_time_s: float | None
+    occupancy: float
+    time_weighted_occupancy: float | None
+    kernels: list[Drag]
+    limits: list[Drag]
+
+
+def summarise(kernels: Sequence[Kernel], source: Source) -> Summary:
+    durations = [kernel.duration_s for kernel in kernels if kernel.duration_s is not None]
+    total_s = sum(durations) if len(durations) == len(kernels) and any(durations) else None
+
+    def share(kernel: Kernel) -> float:
+        return (kernel.duration_s or 0) / total_s if total_s else 1 / len(kernels)
+
+    def drag(name: str, group: list[Kernel]) -> Drag:
+        whole = sum(map(share, group))
+        lost = sum(share(kernel) * (1 - kernel.occupancy) for kernel in group)
+        worst = max(group, key=lambda kernel: share(kernel) * (1 - kernel.occupancy))
+        mean = 1 - lost / whole if whole else worst.occupancy
+        return Drag(name, len(group), whole if total_s else None, mean, lost, worst.limiter)
+
+    def drags(key: Callable[[Kernel], str | None]) -> list[Drag]:
+        groups: dict[str, list[Kernel]] = defaultdict(list)
+        for kernel in kernels:
+            if (name := key(kernel)) is not None:
+                groups[name].append(kernel)
+        return sorted(map(drag, groups, groups.values()), key=lambda one: -one.lost)
+
+    return Summary(
+        occupancy_source=source,
+        launches=len(kernels),
+        kernel_time_s=total_s,
+        occupancy=sum(kernel.occupancy for kernel in kernels) / len(kernels),
+        time_weighted_occupancy=drag("", list(kernels)).occupancy if total_s else None,
+        kernels=drags(lambda kernel: kernel.name),
+        limits=drags(lambda kernel: kernel.limiter),
+    )

@@ -1,0 +1,80 @@
+"""The trained predictor, and the safetensors file that holds it."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+from wattshed.model.errors import WattshedError
+from wattshed.predict.experience import Experience
+from wattshed.predict.graph_network import GraphNetwork
+from wattshed.predict.memory import MemoryModel
+from wattshed.predict.operator_network import OperatorNetwork
+
+FORMAT = "wattshed-predictor/1"
+SHIPPED = str(files("wattshed.predict") / "weights.safetensors")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Each list is an ensemble: one network for each fold that was held out in training."""
+
+    operator_networks: list[OperatorNetwork]
+    occupancy_networks: list[GraphNetwork]
+    vocabulary: list[str]
+    memory: MemoryModel
+    experience: Experience
+
+
+class _Header(msgspec.Struct):
+    """An ensemble's shape is its members, their features and their width."""
+
+    operator_shape: tuple[int, int, int]
+    occupancy_shape: tuple[int, int, int]
+    vocabulary: list[str]
+    memory: MemoryModel
+    experience: Experience
+
+
+def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
+    operator, occupancy = weights.operator_networks, weights.occupancy_networks
+    header = _Header(
+        (len(operator), operator[0].read.in_features, operator[0].read.out_features),
+        (len(occupancy), occupancy[0].features, occupancy[0].width),
+        weights.vocabulary,
+        weights.memory,
+        weights.experience,
+    )
+    metadata = {FORMAT: msgspec.json.encode(header, order="deterministic").decode()}
+    save_file(_all_of(weights).state_dict(), path, metadata)
+
+
+@cache
+def load_weights(path: str = SHIPPED) -> Weights:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if FORMAT not in metadata:
+            raise WattshedError(f"{path} is not in the format {FORMAT}. Reinstall wattshed.")
+        header = msgspec.json.decode(metadata[FORMAT], type=_Header)
+        state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    members, features, width = header.operator_shape
+    operator = [OperatorNetwork(features, len(header.vocabulary), width) for _ in range(members)]
+    members, features, width = header.occupancy_shape
+    occupancy = [GraphNetwork(features, width) for _ in range(members)]
+    weights = Weights(operator, occupancy, header.vocabulary, header.memory, header.experience)
+    _all_of(weights).requires_grad_(False).load_state_dict(state)
+    return weights
+
+
+def _all_of(weights: Weights) -> nn.Module:
+    return nn.ModuleDict(
+        {
+            "operator": nn.ModuleList(weights.operator_networks),
+            "occupancy": nn.ModuleList(weights.occupancy_networks),
+        }
+    )
