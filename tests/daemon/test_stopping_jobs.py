@@ -77,7 +77,7 @@ def test_ctrl_c_cancels_submit_wait_but_only_detaches_run(queue):
 
     (queue.work / "jobs.toml").write_text('[[job]]\ncommand = "sleep 600"\n')
     running = queue.spawn("run", "jobs.toml")
-    assert "running" in running.stderr.readline()
+    assert any("running" in line for line in running.stderr)
     running.send_signal(signal.SIGINT)
     assert running.wait(100) == 130
     assert queue.show(2)["state"] == "running"

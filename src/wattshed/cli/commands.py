@@ -13,6 +13,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "show": ("watch:configure_show", "show all about one job"),
     "logs": ("watch:configure_logs", "print a job's output"),
     "wait": ("watch:configure_wait", "wait for jobs, and succeed only if they all did"),
+    "plan": ("planning:configure_plan", "show the coming schedule as a timeline"),
+    "explain": ("planning:configure_explain", "say why a job waits, or runs where it does"),
     "cancel": ("change:configure_cancel", "end jobs, with every process that they started"),
     "retry": ("change:configure_retry", "run failed, cancelled or lost jobs again"),
     "edit": ("change:configure_edit", "change the options of jobs that have not ended"),
@@ -29,5 +31,6 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "power": ("power:configure", "allow power control, find the best setting, or restore"),
     "predict": ("predict:configure", "predict a model's time, energy and memory on any GPU"),
     "occupancy": ("occupancy:configure", "work out a kernel's occupancy, or read a profile's"),
+    "simulate": ("simulate:configure", "run a workload on a virtual cluster"),
     "completion": ("completion:configure", "print a shell's completion script"),
 }

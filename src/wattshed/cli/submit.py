@@ -16,8 +16,10 @@ from wattshed.client.connection import Connection
 from wattshed.config.drafts import Drafter
 from wattshed.config.grid import parse_axes
 from wattshed.config.options import flag_of
+from wattshed.model.deadlines import format_near, format_time, from_iso
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import counted, printable
+from wattshed.model.units import format_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -125,16 +127,28 @@ def _shell(arguments: argparse.Namespace) -> int:
 
 
 def _announce(jobs: Sequence[JobView]) -> None:
-    """Say how each deadline was understood."""
-    deadlines = list(dict.fromkeys(job["deadline"] for job in jobs if job["deadline"]))
-    for deadline in deadlines[:10]:
-        from wattshed.model.deadlines import format_time, from_iso
-        from wattshed.model.units import format_duration
+    """Say how each deadline was understood, and when the jobs should run."""
+    now_s = time.time()
+    due: dict[str, list[JobView]] = {}
+    for job in (job for job in jobs if job["deadline"]):
+        due.setdefault(format_time(from_iso(job["deadline"])), []).append(job)
+    for deadline, sharing in list(due.items())[:10]:
+        whose = sharing[0]["name"] if len(sharing) == 1 else counted(len(sharing), "job")
+        left = format_duration(from_iso(sharing[0]["deadline"]) - now_s)
+        note(f"{whose}: deadline {deadline}, in {left}")
+    if jobs[0]["id"] is not None and jobs[0]["state"] == "queued":
+        note(f"job {_span(jobs)}: {_outlook(jobs, now_s)}")
 
-        due = [job for job in jobs if job["deadline"] == deadline]
-        whose = due[0]["name"] if len(due) == 1 else counted(len(due), "job")
-        left = format_duration(from_iso(deadline) - time.time())
-        note(f"{whose}: deadline {format_time(from_iso(deadline))}, in {left}")
+
+def _outlook(jobs: Sequence[JobView], now_s: float) -> str:
+    starts_s = [from_iso(job["expected_start"]) for job in jobs if job["expected_start"]]
+    if not starts_s:
+        return f"{jobs[0]['reason']}; start and end unknown"
+    start = "now" if min(starts_s) < now_s + 1 else f"at {format_near(min(starts_s), now_s)}"
+    if not all(job["eta"] for job in jobs):
+        return f"should start {start}; end unknown"
+    end_s = max(from_iso(job["eta"]) for job in jobs)
+    return f"should start {start} and end at about {format_near(end_s, now_s)}"
 
 
 def _print_queued(jobs: Sequence[JobView], arguments: argparse.Namespace, as_list: bool) -> None:
@@ -154,7 +168,6 @@ def _stream(connection: Connection, jobs: Sequence[JobView], as_json: bool, as_l
     from wattshed.cli.watch import follow_log
 
     span = _span(jobs)
-    note(f"queued as job {span}")
     try:
         ended = [follow_log(connection, job, sys.stderr if as_json else sys.stdout) for job in jobs]
     except KeyboardInterrupt:

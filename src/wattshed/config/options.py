@@ -174,6 +174,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
     "energy": {
         "goal": Option("goal", _goal, "GOAL", "balanced, time or energy"),
         "max_slowdown": Option("max_slowdown", _percent, "PERCENT", "what power limits may cost"),
+        "trial": Option("trial", _flag, None, "may be timed briefly on each type, and killed"),
         "profile": Option("profile", _profile, "FILE", "a first estimate of speed and power"),
     },
 }

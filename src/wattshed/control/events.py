@@ -20,6 +20,7 @@ from wattshed.model.job import (
     Usage,
 )
 from wattshed.model.plan import Plan
+from wattshed.model.profile import Profile
 from wattshed.model.sample import Progress, Sample
 
 
@@ -58,6 +59,14 @@ class Released(Event, frozen=True):
 
 class Edited(Event, frozen=True):
     specs: Mapping[int, tuple[JobSpec, Needs]]
+
+
+class Profiled(Event, frozen=True):
+    """A profile was measured for a command outside the queue."""
+
+    command: tuple[str, ...]
+    directory: str
+    profile: Profile
 
 
 class Drained(Event, frozen=True):

@@ -29,6 +29,8 @@ class Adjust(Struct, frozen=True):
     key: AttemptKey
     limit_w: float | None
     time_limit_s: float | None
+    # The limit to fall back to while the node hears nothing from us.
+    ceiling_w: float | None = None
 
 
 class Stop(Struct, frozen=True):

@@ -6,10 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from wattshed.control import events
+from wattshed.control.budget import fits_budget
 from wattshed.control.checks import may_start
 from wattshed.control.endings import judge, needs_after_overflow
 from wattshed.control.instructions import (
-    Adjust,
     Forget,
     Instruction,
     Replan,
@@ -20,10 +20,11 @@ from wattshed.control.instructions import (
     Wake,
 )
 from wattshed.control.state import QueueState
+from wattshed.control.steering import Steering
+from wattshed.control.trials import trial_is_over, trial_slot
 from wattshed.estimation.estimator import Estimator
 from wattshed.model.job import Attempt, AttemptKey, Hook, Job, Share, State, StopReason
 from wattshed.model.plan import Arrival, Slot
-from wattshed.planning.runs import shortest_run_s
 
 # A stopped job is taken to have at least this much left, however close to its end it seemed.
 _LEAST_LEFT = 1e-9
@@ -35,6 +36,7 @@ class Control:
     def __init__(self, jobs: Iterable[Job] = (), estimator: Estimator | None = None) -> None:
         self.state = QueueState(estimator or Estimator())
         self._out: list[Instruction] = []
+        self._steering = Steering(self.state, lambda instruction: self._out.append(instruction))
         self._handlers: dict[type[events.Event], Callable[[Any], None]] = {
             events.Configured: self._configured,
             events.Submitted: self._submitted,
@@ -42,6 +44,7 @@ class Control:
             events.Held: self._held,
             events.Released: self._released,
             events.Edited: self._edited,
+            events.Profiled: self._profiled,
             events.Drained: self._drained,
             events.NodeJoined: self._node_joined,
             events.NodeChanged: self._node_changed,
@@ -93,9 +96,14 @@ class Control:
         for job in self._unended(event.specs):
             job.spec, job.needs = event.specs[job.id]
             self._save(job)
-            if attempt := job.live_attempt:
-                self._adjust(job, attempt)
+            if job.live_attempt:
+                self._steering.adjust(job)
         self.state.reconsider_deadlines()
+        self._out.append(Replan())
+
+    def _profiled(self, event: events.Profiled) -> None:
+        self.state.estimator.add_file(event.command, event.directory, event.profile)
+        self.state.reconsider_estimates()
         self._out.append(Replan())
 
     def _drained(self, event: events.Drained) -> None:
@@ -116,11 +124,12 @@ class Control:
                     self._out.append(Stop(name, job.key, attempt.stopping))
                 else:
                     self._out.append(Start(name, job.key, job, attempt.devices))
-                    self._adjust(job, attempt)
+                    self._steering.adjust(job)
         self._out += [Stop(name, key, "cancel") for key in event.attempts if key not in expected]
 
     def _node_changed(self, event: events.NodeChanged) -> None:
         self.state.set_node(event.node)
+        self._steering.share_budget(event.node.name, event.at_s)
         self._out.append(Replan())
 
     def _started(self, event: events.Started) -> None:
@@ -130,7 +139,14 @@ class Control:
 
     def _sampled(self, event: events.Sampled) -> None:
         if job := self._running(event.key):
-            job.attempts[-1].usage = event.sample.usage
+            self._steering.observe(job, event.sample)
+            attempt = job.attempts[-1]
+            if (
+                attempt.trial
+                and not attempt.stopping
+                and trial_is_over(self.state.paces[job.id], event.at_s)
+            ):
+                self._stop(job, attempt, "trial")
 
     def _exited(self, event: events.Exited) -> None:
         if event.key.hook:
@@ -145,14 +161,12 @@ class Control:
     def _plan_ready(self, event: events.PlanReady) -> None:
         self.state.plan = plan = event.plan
         for job in self._unended(plan.limits_w):
-            if attempt := job.live_attempt:
-                self._set_limit(job, attempt, plan.limits_w[job.id], event.at_s)
+            if job.live_attempt:
+                self._steering.follow_plan(job, plan.limits_w[job.id], event.at_s)
         for job in self._unended(plan.preempt):
             if (attempt := job.live_attempt) and job.spec.restartable and not attempt.stopping:
                 self._stop(job, attempt, "preempt")
-        for slot in plan.starts:
-            if may_start(self.state, slot):
-                self._start(self.state.jobs[slot.job], slot, event.at_s)
+        self._start_planned(plan.starts, event.at_s)
         if plan.review_at_s is not None:
             self._out.append(Wake(plan.review_at_s))
 
@@ -172,15 +186,19 @@ class Control:
         for job in jobs:
             if attempt := job.live_attempt:
                 state.occupy(job, attempt)
+                self._steering.begin(job)
 
     def _note_arrival(self, event: events.Submitted) -> None:
         """One job stands for a whole submission: a sweep is one arrival, not a stream of them."""
         for job in event.jobs[:1]:
             demand = self.state.demand(job)
             if job.spec.deadline_s and demand.profile and job.needs.gpus:
-                run_s = shortest_run_s(demand)
-                slack_s = job.spec.deadline_s - event.at_s - run_s
-                self.state.arrivals.append(Arrival(event.at_s, job.needs.gpus, run_s, slack_s))
+                window_s = job.spec.deadline_s - event.at_s
+                slack_s = {
+                    name: window_s - demand.work / curve.points[0].speed
+                    for name, curve in demand.profile.curves.items()
+                }
+                self.state.arrivals.append(Arrival(event.at_s, slack_s))
 
     def _move(self, ids: Iterable[int], before: State, after: State) -> None:
         for job in self._unended(ids):
@@ -189,26 +207,36 @@ class Control:
                 self._save(job)
         self._out.append(Replan())
 
-    def _start(self, job: Job, slot: Slot, now_s: float) -> None:
+    def _start_planned(self, slots: list[Slot], now_s: float) -> None:
+        state = self.state
+        promised = {device for slot in slots for device in slot.devices}
+        state.over_budget.clear()
+        for slot in slots:
+            if not may_start(state, slot):
+                continue
+            job = state.jobs[slot.job]
+            trial = trial_slot(state, job, slot, promised)
+            slot = trial if trial and may_start(state, trial) else slot
+            node = state.cluster.nodes[slot.node]
+            # Once a job waits for watts, those behind it do too, or it might wait for ever.
+            behind = job.needs.gpus and slot.node in state.over_budget.values()
+            if behind or not fits_budget(state, state.demand(job), node, slot.devices):
+                state.over_budget[job.id] = slot.node
+            else:
+                self._start(job, slot, slot is trial, now_s)
+
+    def _start(self, job: Job, slot: Slot, trial: bool, now_s: float) -> None:
         types = tuple(self.state.cluster.devices[id].type for id in slot.devices)
         placement = (Share(slot.node, slot.devices),)
-        attempt = Attempt(len(job.attempts) + 1, placement, types, now_s, slot.why or None)
+        attempt = Attempt(len(job.attempts) + 1, placement, types, now_s, slot.why or None, trial)
         job.attempts.append(attempt)
         job.state, job.reason = "running", None
         self.state.occupy(job, attempt)
+        self._steering.begin(job)
         self._save(job)
         self._out.append(Start(slot.node, job.key, job, slot.devices))
-        self._set_limit(job, attempt, slot.limit_w, now_s)
-
-    def _set_limit(self, job: Job, attempt: Attempt, limit_w: float | None, now_s: float) -> None:
-        if limit_w != attempt.limit_w:
-            self.state.paces[job.id].advance(now_s)
-            attempt.limit_w = limit_w
-            self._save(job)
-            self._adjust(job, attempt)
-
-    def _adjust(self, job: Job, attempt: Attempt) -> None:
-        self._out.append(Adjust(attempt.node, job.key, attempt.limit_w, job.spec.time_limit_s))
+        self._steering.share_budget(slot.node, now_s)
+        self._steering.follow_plan(job, None if trial else slot.limit_w, now_s)
 
     def _stop(self, job: Job, attempt: Attempt, reason: StopReason) -> None:
         attempt.stopping = reason
@@ -221,6 +249,8 @@ class Control:
         attempt.outcome = outcome = replace(event.outcome, ended_at_s=ended_at_s)
         attempt.usage = event.usage
         pace = self.state.vacate(job, attempt)
+        self._steering.finish(job, pace, event.progress)
+        self._steering.share_budget(attempt.node, event.at_s)
         if outcome.cause == "gpu_memory":
             job.needs = needs_after_overflow(job, attempt, self.state.cluster)
         verdict = judge(job, attempt, outcome)

@@ -1,62 +1,132 @@
-"""How far a running attempt has come, and what power limits have cost it."""
+"""How far a running attempt has come: by its own progress, or until that shows, by its profile."""
+
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from wattshed.estimation.history import Lesson, Mark
+from wattshed.estimation.measurements import Measurements
+from wattshed.estimation.watch import Watch
 from wattshed.model.job import Attempt
 from wattshed.model.plan import Demand, Holding
-from wattshed.model.profile import Curve
+from wattshed.model.profile import Curve, Point, Profile
+from wattshed.model.sample import Sample
 from wattshed.planning.runs import point_at
+
+_LEAST_WORK_S = 1e-3
 
 
 class Pace:
-    """Follows the job's profile from one change of limit to the next."""
-
-    def __init__(self, demand: Demand, attempt: Attempt) -> None:
+    def __init__(self, demand: Demand, attempt: Attempt, earlier: Iterable[Mark] = ()) -> None:
         self.demand = demand
         self.attempt = attempt
-        self.left = demand.left
-        self.at_s = attempt.started_at_s
-        # The time run so far, less the time that the same work takes at the limit found.
-        self.lost_s = 0.0
+        self.watch = Watch()
+        self.measurements = Measurements(attempt.levels, earlier)
+        self._left = demand.left
+        self._at_s = attempt.started_at_s
+        # By the profile: the time run, less what the same work takes at the limit found.
+        self._lost_s = 0.0
 
     @property
-    def curve(self) -> Curve | None:
-        """The curve of its slowest device."""
+    def left(self) -> float:
+        """The share of the job's work that is still to do."""
+        fraction = self.watch.progress.fraction if self.watch.progress else None
+        return self._left if fraction is None else 1 - fraction
+
+    @property
+    def follows_profile(self) -> bool:
+        """Whether limits come from the plan. A curve from history is checked on the job first."""
+        profile, curve = self.demand.profile, self._curve
+        trusted = profile is not None and profile.basis in ("given", "measured")
+        uniform = len(set(self.attempt.device_types)) == 1
+        return (
+            trusted
+            and uniform
+            and curve is not None
+            and len(curve.points) > 1
+            and not self.watch.progress
+        )
+
+    def observe(self, sample: Sample) -> None:
+        if self.watch.at_s is not None:
+            self.measurements.level(sample.limit_w).spent_s += max(
+                sample.at_s - self.watch.at_s, 0.0
+            )
+        self.watch.add(sample, self.measurements.relative_speed(sample.limit_w))
+        self.attempt.usage = sample.usage
+
+    def advance(self, now_s: float) -> None:
+        """Account by the profile for the time since the last call, at the attempt's limit."""
+        curve, profile, seconds = self._curve, self.demand.profile, max(now_s - self._at_s, 0.0)
+        if curve is not None and profile is not None:
+            speed = point_at(curve, self.attempt.limit_w).speed
+            self._left -= seconds * speed / profile.work
+            self._lost_s += seconds * (1 - speed / curve.points[0].speed)
+        self._at_s = now_s
+
+    def holding(self) -> Holding:
+        remaining_s, at_s = self.watch.remaining_s, self.watch.at_s
+        if remaining_s is not None and at_s is not None:
+            return self.measured_holding(remaining_s, at_s)
+        demand, curve = replace(self.demand, left=self._left), self._curve
+        holding = self._holding(demand, self._at_s)
+        if curve is None:
+            return holding
+        at_default_s = self._at_s - self.attempt.started_at_s - self._lost_s
+        at_default_s += max(demand.work, 0.0) / curve.points[0].speed
+        allowance_s = demand.max_slowdown * at_default_s - self._lost_s
+        return replace(
+            holding,
+            end_s=self._at_s + demand.work / point_at(curve, self.attempt.limit_w).speed,
+            sigma=curve.sigma,
+            allowance_s=allowance_s if self.follows_profile else None,
+        )
+
+    def measured_holding(self, remaining_s: float, at_s: float) -> Holding:
+        """With a profile of the attempt's own, in seconds at the limit found."""
+        limit_w, sigma, points = (
+            self.attempt.limit_w,
+            self.watch.rate.sigma,
+            self.measurements.points,
+        )
+        speed = self.measurements.relative_speed(limit_w)
+        if all(point.limit_w != limit_w for point in points):
+            points = (*points, Point(speed, limit_w, limit_w))
+        curves = dict.fromkeys(self.attempt.device_types, Curve(points, sigma))
+        profile = Profile(curves, max(remaining_s, _LEAST_WORK_S), "measured")
+        holding = self._holding(replace(self.demand, profile=profile, left=1.0), at_s)
+        return replace(holding, end_s=at_s + remaining_s / speed, sigma=sigma)
+
+    def lesson(self, finished_at_s: float | None = None) -> Lesson:
+        """What history can learn. `finished_at_s` is for an attempt that did the whole job."""
+        attempt, watch, found = self.attempt, self.watch, self.measurements.found
+        run_s, power_w = watch.whole_s, found.power_w
+        if finished_at_s is not None:
+            seconds = finished_at_s - attempt.started_at_s
+            run_s = max(seconds - self.measurements.lost_s, _LEAST_WORK_S)
+            gpu_j, uncapped = attempt.usage.energy.gpu_j, len(attempt.levels) == 1
+            if power_w is None and gpu_j and uncapped and seconds >= 1:
+                power_w = gpu_j / seconds / len(attempt.devices)
+        marks, peak_bytes = self.measurements.marks(), attempt.usage.peak_gpu_memory_bytes
+        return Lesson(attempt.device_types[0], run_s, watch.rate.per_s, power_w, marks, peak_bytes)
+
+    @property
+    def _curve(self) -> Curve | None:
+        """The profile's curve for the slowest of its devices."""
         profile = self.demand.profile
         if profile is None:
             return None
         curves = filter(None, map(profile.curves.get, self.attempt.device_types))
         return min(curves, key=lambda curve: curve.points[0].speed, default=None)
 
-    def advance(self, now_s: float) -> None:
-        """Account for the time since the last call, run at the attempt's present limit."""
-        curve, profile, seconds = self.curve, self.demand.profile, max(now_s - self.at_s, 0.0)
-        if curve is not None and profile is not None:
-            speed = point_at(curve, self.attempt.limit_w).speed
-            self.left -= seconds * speed / profile.work
-            self.lost_s += seconds * (1 - speed / curve.points[0].speed)
-        self.at_s = now_s
-
-    def holding(self) -> Holding:
-        attempt, curve = self.attempt, self.curve
-        demand = replace(self.demand, left=self.left)
-        holding = Holding(
+    def _holding(self, demand: Demand, at_s: float) -> Holding:
+        attempt = self.attempt
+        return Holding(
             demand,
             attempt.node,
             attempt.devices,
             attempt.started_at_s,
-            self.at_s,
+            at_s,
             limit_w=attempt.limit_w,
             stopping=attempt.stopping is not None,
-        )
-        if curve is None:
-            return holding
-        at_default_s = self.at_s - attempt.started_at_s - self.lost_s
-        at_default_s += max(demand.work, 0.0) / curve.points[0].speed
-        adjustable = len(curve.points) > 1 and len(set(attempt.device_types)) == 1
-        return replace(
-            holding,
-            end_s=self.at_s + demand.work / point_at(curve, attempt.limit_w).speed,
-            sigma=curve.sigma,
-            allowance_s=demand.max_slowdown * at_default_s - self.lost_s if adjustable else None,
         )

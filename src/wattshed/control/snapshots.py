@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from wattshed.control.state import QueueState
 from wattshed.model.job import Job
 from wattshed.model.plan import Demand, Snapshot
-from wattshed.planning.greedy import urgency
+from wattshed.planning.order import urgency
 
 # How many jobs of each line, and how many blocked jobs, one plan takes in.
 DEPTH = 400
@@ -34,6 +34,7 @@ def take_snapshot(state: QueueState, now_s: float, forecast: bool = False) -> Sn
         forecast,
         tuple(state.arrivals),
         state.plan,
+        state.revision,
     )
 
 

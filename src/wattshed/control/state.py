@@ -33,6 +33,9 @@ class QueueState:
         self.cluster = Cluster(())
         self.usable = Cluster(())
         self.plan = Plan()
+        self.revision = 0
+        # The jobs that the last plan would have started but for a node's power budget.
+        self.over_budget: dict[int, str] = {}
         self.arrivals: deque[Arrival] = deque(maxlen=_ARRIVALS_KEPT)
         self._demands: dict[int, Demand] = {}
         self._holdings: dict[int, Holding] = {}
@@ -60,12 +63,14 @@ class QueueState:
         self.ready.discard(job.id)
         if job.state == "queued" and job.id not in self.dependencies.blockers:
             self.ready.add(job)
+            self.revision += 1
         if job.spec.deadline_s is not None and job.id in self.dependencies.blockers:
             self._implied_deadlines_s = None
         self.reconsider(job.id)
 
     def occupy(self, job: Job, attempt: Attempt) -> None:
-        self.paces[job.id] = Pace(self.demand(job), attempt)
+        earlier = self.estimator.family(job).curves.get(attempt.device_types[0], ())
+        self.paces[job.id] = Pace(self.demand(job), attempt, earlier)
         self.holder |= dict.fromkeys(attempt.devices, job.id)
         self.running_in_group[job.spec.group] += 1
 
@@ -81,7 +86,20 @@ class QueueState:
         self._demands.pop(job, None)
         self._holdings.pop(job, None)
 
+    def reconsider_holding(self, job: int) -> None:
+        self._holdings.pop(job, None)
+
+    def reconsider_estimates(self) -> None:
+        """History has learned something. It may bear on any job that has no profile given."""
+        self.revision += 1
+        self._demands = {
+            id: demand
+            for id, demand in self._demands.items()
+            if id in self.paces or self.jobs[id].spec.profile
+        }
+
     def reconsider_all(self) -> None:
+        self.revision += 1
         self._demands.clear()
         self._holdings.clear()
 
@@ -117,6 +135,8 @@ class QueueState:
             spec.restartable,
             self.estimator.profile(job, self.cluster),
             job.left,
+            spec.effective_grace_s,
+            spec.name,
         )
 
     def _imply_deadlines(self) -> None:

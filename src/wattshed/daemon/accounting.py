@@ -18,7 +18,6 @@ from wattshed.metering import spool
 from wattshed.metering.statefile import StateFile
 from wattshed.model.history import History
 from wattshed.model.ledger import Entry, entry_of
-from wattshed.node.inventory import OUTSIDER
 from wattshed.store import spans
 from wattshed.store.database import StoreError
 
@@ -83,7 +82,7 @@ class Accountant:
         for gpu in reading.gpus:
             if (device := state.cluster.devices.get(gpu.id)) is None or gpu.id in state.holder:
                 continue
-            if (device.obstacle or "").startswith(OUTSIDER):
+            if device.has_outsider:
                 self._uses[gpu.id].saw_outsider(reading.at_s)
             elif gpu.power_w is not None:
                 self._uses[gpu.id].saw_idle(gpu.power_w)

@@ -23,7 +23,11 @@ _WHILE_RUNNING = frozenset(
     | {"on_end", "goal", "max_slowdown"}
 )
 _NEEDS = frozenset(Needs.__struct_fields__)
-_WHILE_WAITING = _WHILE_RUNNING | _NEEDS | {"group", "max_running", "grace_s", "profile"}
+_WHILE_WAITING = (
+    _WHILE_RUNNING
+    | _NEEDS
+    | {"group", "max_running", "grace_s", "profile", "trial", "progress_pattern"}
+)
 
 
 def cancel(call: Call, request: requests.Cancel) -> object:

@@ -29,9 +29,10 @@ class Finding(Struct, frozen=True):
 
 async def doctor(upkeep: Upkeep, call: Call, request: requests.Doctor) -> object:
     engine = call.engine
+    await engine.agent.check_power(again=True)
     await engine.agent.refresh(fresh=True)
     checks = _settings(engine, upkeep), _storage(engine), _devices(engine), _energy(engine)
-    return [finding for check in (*checks, _jobs(engine)) for finding in check]
+    return [finding for check in (*checks, _power(engine), _jobs(engine)) for finding in check]
 
 
 def _settings(engine: Engine, upkeep: Upkeep) -> Iterator[Finding]:
@@ -93,8 +94,26 @@ def _energy(engine: Engine) -> Iterator[Finding]:
         yield Finding("hardware", "note", hint)
 
 
+def _power(engine: Engine) -> Iterator[Finding]:
+    faults = engine.agent.power.faults
+    if not engine.agent.reading.gpus:
+        return
+    if not engine.settings.power.control:
+        message = "power control is off. To save energy, run: sudo wattshed power setup"
+        yield Finding("power", "note", message)
+        return
+    for fault in dict.fromkeys(filter(None, faults.values())):
+        yield Finding("power", "problem", f"jobs run at the limit found, since {fault}")
+    if working := sum(fault is None for fault in faults.values()):
+        yield Finding("power", "ok", f"power control works on {counted(working, 'GPU')}.")
+
+
 def _jobs(engine: Engine) -> Iterator[Finding]:
     state = engine.state
+    if fault := engine.planner.searcher.fault:
+        yield Finding(
+            "planner", "note", f"plans are greedy for now: the search was tried, and {fault}."
+        )
     queued = (job for job in state.jobs.values() if job.id in state.ready)
     if stuck := [job for job in queued if not state.usable.sites_for(job.needs)]:
         first = f"job {stuck[0].id}: {waiting_for(state, stuck[0])}"

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from wattshed.config.home import Home
 from wattshed.config.settings import Settings
@@ -21,6 +22,8 @@ from wattshed.control.instructions import (
 )
 from wattshed.control.machine import Control
 from wattshed.daemon.planner import Planner
+from wattshed.estimation.estimator import Estimator
+from wattshed.estimation.history import History
 from wattshed.model.job import Job
 from wattshed.node.agent import Agent
 from wattshed.store.database import Store, StoreError
@@ -32,7 +35,7 @@ class Engine:
     def __init__(self, home: Home, store: Store, settings: Settings, node_name: str) -> None:
         self.home = home
         self.store = store
-        self.control = Control(store.live_jobs())
+        self.control = Control(store.live_jobs(), Estimator(store.fact("history", History)))
         self.state = self.control.state
         self.agent = Agent(node_name, home, settings, self.dispatch)
         self.planner = Planner(self.state, self.dispatch)
@@ -97,8 +100,17 @@ class Engine:
         known |= {job.id: job for job in self.store.jobs(set(ids) - known.keys())}
         return [known[id] for id in sorted(known)]
 
+    def save_history(self) -> None:
+        """History is saved now and then, since a crash costs only a few lessons."""
+        estimator = self.state.estimator
+        if estimator.unsaved:
+            with suppress(StoreError):
+                self.store.save((), {"history": estimator.history})
+                estimator.unsaved = False
+
     def close(self) -> None:
         self._save()
+        self.save_history()
         self.planner.close()
         self.agent.close()
 

@@ -1,44 +1,92 @@
-"""Runs the planner whenever `control` asks, one plan at a time."""
+"""Plans whenever `control` asks: by the search where that is worth it and ready, else greedily."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
+from itertools import count
 
 from wattshed.control import events
 from wattshed.control.snapshots import take_snapshot
 from wattshed.control.state import QueueState
-from wattshed.model.plan import Plan
+from wattshed.daemon.searcher import Searcher
+from wattshed.model.plan import Budget, Plan, Snapshot
+from wattshed.planning.baselines import edf
 from wattshed.planning.greedy import greedy_plan
+from wattshed.planning.policies import searchable
+from wattshed.planning.runs import shortest_run_s
 
 _FORECAST_LIFE_S = 1.0
+# Among jobs shorter than this, a search takes more time than it could save.
+_WORTH_A_SEARCH_S = 5.0
+# A plan waits for the search to start for this share of the longest job, up to a limit.
+_PATIENCE, _MOST_PATIENCE_S = 0.002, 3.0
+logger = logging.getLogger(__name__)
 
 
 class Planner:
     def __init__(self, state: QueueState, emit: Callable[[events.Event], None]) -> None:
+        self.searcher = Searcher()
         self._state = state
         self._emit = emit
         self._due = False
+        self._task: asyncio.Task[None] | None = None
+        self._awaited_start: asyncio.Task[bool] | None = None
+        self._seeds = count()
         self._forecast: Plan | None = None
 
     def request(self) -> None:
-        if not self._due:
-            self._due = True
-            asyncio.get_running_loop().call_soon(self._plan)
+        self._due = True
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._plan_while_due())
+
+    async def settled(self) -> None:
+        """Wait a moment for the plan that is being made."""
+        if self._task:
+            await asyncio.wait([self._task], timeout=_MOST_PATIENCE_S + 1)
 
     def forecast(self) -> Plan:
         """Where and when every waiting job should run."""
         now_s = time.time()
         if self._forecast is None or abs(now_s - self._forecast.at_s) > _FORECAST_LIFE_S:
-            self._forecast = greedy_plan(take_snapshot(self._state, now_s, forecast=True))
+            self._forecast = plan_at_once(take_snapshot(self._state, now_s, forecast=True))
         return self._forecast
 
     def forget_forecast(self) -> None:
         self._forecast = None
 
     def close(self) -> None:
-        self._due = True
+        self._emit = lambda event: None
+        if self._task:
+            self._task.cancel()
+        self.searcher.close()
 
-    def _plan(self) -> None:
-        self._due = False
-        plan = greedy_plan(take_snapshot(self._state, time.time()))
-        self._emit(events.PlanReady(time.time(), plan))
+    async def _plan_while_due(self) -> None:
+        while self._due:
+            self._due, seed = False, next(self._seeds)
+            snapshot = take_snapshot(self._state, time.time())
+            plan = await self._searched(snapshot, seed) or plan_at_once(snapshot, seed)
+            self._emit(events.PlanReady(time.time(), plan))
+            await asyncio.sleep(0)
+
+    async def _searched(self, snapshot: Snapshot, seed: int) -> Plan | None:
+        demands = searchable(snapshot)
+        longest_s = max(map(shortest_run_s, demands), default=0.0)
+        if len(demands) < 2 or longest_s < _WORTH_A_SEARCH_S:
+            return None
+        starting = self.searcher.start()
+        if starting and starting is not self._awaited_start:
+            self._awaited_start = starting
+            starting.add_done_callback(lambda task: None if task.cancelled() else self.request())
+            await asyncio.wait([starting], timeout=min(_PATIENCE * longest_s, _MOST_PATIENCE_S))
+        if starting and starting.done() and not starting.cancelled() and starting.result():
+            return await self.searcher.search(snapshot, seed)
+        return None
+
+
+def plan_at_once(snapshot: Snapshot, seed: int = 0) -> Plan:
+    try:
+        return greedy_plan(snapshot, seed)
+    except Exception:
+        logger.exception("the greedy plan failed")
+        return edf(snapshot, Budget(), seed)

@@ -31,6 +31,8 @@ def waiting_for(state: QueueState, job: Job) -> str:
     cap = job.spec.max_running
     if cap and state.running_in_group[job.spec.group] >= cap:
         return f"its group runs at most {cap} at once"
+    if job.id in state.over_budget:
+        return "waiting for room in the machine's power budget"
     needs = job.needs
     if not state.usable.sites_for(needs):
         return f"no device that it can use is in service: {_obstacle(state, needs)}"

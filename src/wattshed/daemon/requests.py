@@ -47,6 +47,14 @@ class Show(Selection, frozen=True, kw_only=True):
     pass
 
 
+class Plan(Request, frozen=True, kw_only=True):
+    pass
+
+
+class Explain(Selection, frozen=True, kw_only=True):
+    pass
+
+
 class Wait(Selection, frozen=True, kw_only=True):
     timeout_s: Seconds | None = None
     until: Literal["ended", "started"] = "ended"

@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from wattshed.daemon import changes, queries, requests
+from wattshed.daemon import changes, outlook, queries, requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.doctor import doctor
 from wattshed.daemon.engine import Engine
@@ -45,6 +45,8 @@ class Server:
             requests.Devices: queries.devices,
             requests.Groups: queries.groups,
             requests.Status: queries.status,
+            requests.Plan: outlook.plan,
+            requests.Explain: outlook.explain,
             requests.Wait: waiters.wait,
             requests.Cancel: changes.cancel,
             requests.Hold: changes.hold,
@@ -101,7 +103,7 @@ class Server:
     async def _answer(
         self, call: Call, request: requests.Request, reader: asyncio.StreamReader
     ) -> object:
-        await self._upkeep.reload_settings()
+        await self._upkeep.reload_files()
         if self._upkeep.settings_fault and not isinstance(request, requests.Doctor):
             call.warnings.append(f"{self._upkeep.settings_fault} The last good settings hold.")
         answer = self._handlers[type(request)](call, request)

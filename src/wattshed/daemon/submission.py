@@ -13,6 +13,7 @@ from wattshed.config.grid import MAX_JOBS
 from wattshed.control import events
 from wattshed.control.admission import resolve_needs
 from wattshed.daemon.call import Call
+from wattshed.daemon.outlook import deadline_warnings
 from wattshed.daemon.requests import Batch, Submit
 from wattshed.daemon.selection import resolve
 from wattshed.daemon.views import JobViews
@@ -43,6 +44,7 @@ async def submit(call: Call, request: Submit) -> object:
         return [view | {"id": None} for view in JobViews(engine).summaries(jobs)]
     _store(call, request, jobs)
     enqueue(call, jobs)
+    call.warnings += deadline_warnings(engine, jobs)
     return JobViews(engine).summaries(jobs)
 
 
@@ -106,7 +108,7 @@ def _grouped(spec: JobSpec, batch: Batch, first_id: int) -> JobSpec:
 def check_spec(spec: JobSpec) -> JobSpec:
     texts = [spec.directory, spec.output or "", spec.on_end or "", *spec.command]
     check_packed([*texts, *spec.variables, *spec.variables.values()])
-    if spec.interactive and (spec.restartable or spec.retries):
+    if spec.interactive and (spec.restartable or spec.retries or spec.trial):
         raise BadInputError("an interactive job cannot be restarted or retried.")
     return spec
 

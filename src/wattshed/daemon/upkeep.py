@@ -11,6 +11,7 @@ from wattshed.daemon import requests
 from wattshed.daemon.accounting import Accountant
 from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
+from wattshed.daemon.profiles import ProfileFolder
 from wattshed.model.errors import BadInputError
 from wattshed.node.orders import hook_log_path
 from wattshed.store.database import StoreError
@@ -26,6 +27,7 @@ class Upkeep:
         self.settings_fault: str | None = None
         self.accountant = Accountant(engine)
         self._engine = engine
+        self._profiles = ProfileFolder(engine)
         self._settings_stamp = self._stamp()
         self._prune_at_s = time.monotonic()
 
@@ -39,7 +41,9 @@ class Upkeep:
             except Exception:
                 logger.exception("upkeep failed")
 
-    async def reload_settings(self) -> None:
+    async def reload_files(self) -> None:
+        """Take in what has been written to the queue's folder: profiles, and the settings."""
+        self._profiles.import_new()
         if (stamp := self._stamp()) == self._settings_stamp:
             return
         self._settings_stamp = stamp
@@ -48,13 +52,16 @@ class Upkeep:
             self.settings_fault = None
         except BadInputError as error:
             self.settings_fault = str(error)
+        await self._engine.agent.check_power()
         await self._engine.agent.refresh()
 
     async def prune(self, call: Call, request: requests.Prune) -> object:
         return {"pruned": await self._prune(request.older_than_s)}
 
     async def _tick(self) -> None:
-        await self.reload_settings()
+        await self.reload_files()
+        await self._engine.agent.check_power()
+        self._engine.save_history()
         await self._engine.agent.refresh()
         await self.accountant.tick()
         if self._engine.store_fault:

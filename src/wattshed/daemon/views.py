@@ -3,13 +3,15 @@
 import time
 from collections.abc import Iterable
 from functools import cache, cached_property
+from math import exp
 from typing import Any
 
+from wattshed.control.steering import saved_j
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.reasons import reason_of
 from wattshed.model.deadlines import iso_time
 from wattshed.model.device import Device
-from wattshed.model.energy import Energy
+from wattshed.model.energy import Energy, known_sum
 from wattshed.model.job import Attempt, GitState, Job
 from wattshed.model.plan import Slot, known
 from wattshed.model.readings import GpuReading
@@ -19,6 +21,7 @@ from wattshed.node.orders import log_path
 
 View = dict[str, Any]
 _NO_ENERGY = Energy()
+_NINE_IN_TEN = 1.645
 
 
 class JobViews:
@@ -55,7 +58,8 @@ class JobViews:
             "ended_at": iso(job.ended_at_s),
             "deadline": iso(spec.deadline_s),
             "deadline_met": _deadline_met(job, self._now_s),
-            "progress": self._progress(job),
+            "progress": 1.0 if job.state == "done" else attempt and attempt.progress,
+            "saved_j": self._saved_j(job),
             "expected_start": iso(start_s),
             "eta": iso(end_s),
             "code_changed": _code_changed(spec.git, attempt),
@@ -67,6 +71,7 @@ class JobViews:
         spec = job.spec
         attached = job.live_attempt and spec.interactive
         return self.summary(job) | {
+            **self._estimate(job),
             "gpu_types": spec.gpu_types,
             "gpu_mem_bytes": job.needs.gpu_mem_bytes or None,
             "cpus": job.needs.cpus or None,
@@ -93,6 +98,9 @@ class JobViews:
             "signal": outcome.signal if outcome else None,
             "stopped": outcome.stopped if outcome else None,
             "cause": outcome.cause if outcome else None,
+            "trial": attempt.trial,
+            "limit_fault": attempt.limit_fault,
+            "saved_j": attempt.saved_j,
             "cpu_s": attempt.usage.cpu_s,
             "peak_gpu_memory_bytes": attempt.usage.peak_gpu_memory_bytes,
             "git": attempt.git,
@@ -115,8 +123,31 @@ class JobViews:
             "limit_w": attempt.limit_w,
         }
 
-    def _progress(self, job: Job) -> float | None:
-        return 1.0 if job.state == "done" else None
+    def _saved_j(self, job: Job) -> float | None:
+        pace = self._state.paces.get(job.id)
+        return known_sum(
+            [*(each.saved_j for each in job.attempts), saved_j(pace) if pace else None]
+        )
+
+    def _estimate(self, job: Job) -> View:
+        """Where the job's finish time comes from, and a range that should hold it 9 times in 10."""
+        pace, (start_s, end_s) = self._state.paces.get(job.id), self._expected_s(job)
+        demand = self._state.holding(job.id).demand if pace else None
+        profile = None if job.ended else (demand or self._state.demand(job)).profile
+        eta_range = None
+        if profile and end_s is not None:
+            from_s = self._state.holding(job.id).at_s if pace else start_s or self._now_s
+            spread = exp(_NINE_IN_TEN * max(curve.sigma for curve in profile.curves.values()))
+            ends_s = (from_s + (end_s - from_s) * factor for factor in (1 / spread, spread))
+            eta_range = [iso_time(max(each_s, self._now_s)) for each_s in ends_s]
+        progress = pace.watch.progress if pace else None
+        return {
+            "eta_range": eta_range,
+            "estimate_source": profile.basis if profile else None,
+            "progress_source": progress.source if progress else None,
+            "steps_done": progress.done if progress else None,
+            "steps_total": progress.total if progress else None,
+        }
 
     def _expected_s(self, job: Job) -> tuple[float | None, float | None]:
         """When the job should start and end."""

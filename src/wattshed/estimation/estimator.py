@@ -1,16 +1,148 @@
-"""The best profile that there is for a job."""
+"""The best profile that there is for a job that has yet to show its own speed."""
 
+from collections.abc import Hashable, Iterable, Mapping
+from math import exp, hypot, log, sqrt
+from statistics import fmean
+
+from wattshed.estimation.adapting import adapt
+from wattshed.estimation.factors import Factors, power_prior, speed_prior
+from wattshed.estimation.history import Family, History, Lesson, Mark
+from wattshed.estimation.likeness import command_key, family_of, twin_of
 from wattshed.model.cluster import Cluster
 from wattshed.model.job import Job
-from wattshed.model.profile import Curve, Point, Profile
+from wattshed.model.profile import Basis, Curve, Point, Profile
 
-_EXPECTED_SIGMA = 0.35
+# The doubt in a run time that is the user's guess, that of the same command before, and that of
+# a single job of the same family.
+_EXPECTED_SIGMA, _TWIN_SIGMA, _FAMILY_SIGMA = 0.35, 0.1, 0.3
 
 
 class Estimator:
+    """In order of trust: the job's --profile, a sweep of its command, the same command's last run,
+    its family's runs, and --expect. A new --expect outranks runs that had another.
+    """
+
+    def __init__(self, history: History | None = None) -> None:
+        self.history = history or History()
+        self.unsaved = False
+        self._files: dict[str, Profile] = {}
+        self._types: set[str] = set()
+        self._fitted: tuple[Factors, Factors] | None = None
+        self._curves: dict[str, dict[Hashable, dict[str, Curve]]] = {}
+
+    def add_file(self, command: tuple[str, ...], directory: str, profile: Profile) -> None:
+        self._files[command_key(command, directory)] = profile
+
+    def learn(self, job: Job, lesson: Lesson) -> None:
+        key = family_of(job)
+        before = self.history.families.get(key, Family())
+        if lesson.type not in before.speeds or lesson.type not in before.powers:
+            self._fitted = None
+            self._curves.clear()
+        self.history.record(job, key, twin_of(job), lesson)
+        self._curves.pop(key, None)
+        self.unsaved = True
+
+    def family(self, job: Job) -> Family:
+        return self.history.families.get(family_of(job)) or Family()
+
     def profile(self, job: Job, cluster: Cluster) -> Profile | None:
-        if job.spec.profile is not None or job.spec.expect_s is None:
-            return job.spec.profile
-        curve = Curve((Point(1.0),), _EXPECTED_SIGMA)
-        curves = {pool.sorts[0].type: curve for pool in cluster.pools}
-        return Profile(curves, job.spec.expect_s, "expected")
+        devices, spec = cluster.types_for(job.needs), job.spec
+        if not devices:
+            return spec.profile
+        filed = self._files and self._files.get(command_key(spec.command, spec.directory))
+        if given := spec.profile or filed:
+            return adapt(given, devices, self._factors([*devices, *given.curves])[0])
+        key = family_of(job)
+        family = self.history.families.get(key) or Family()
+        twin = self.history.twins.get(twin_of(job), {})
+        speeds, _ = self._factors(devices)
+        sized = _size(job, family, twin, speeds, next(iter(devices)))
+        if sized is None:
+            return None
+        work, sigma, basis, sure_on = sized
+        shape = (
+            tuple(devices),
+            round(sigma, 2),
+            sure_on,
+            tuple(twin.items()) if len(twin) > 1 else (),
+        )
+        curves = self._curves.setdefault(key, {})
+        if shape not in curves:
+            row = twin if len(twin) > 1 else family.speeds
+            curves[shape] = {
+                name: self._curve(
+                    family, row, name, hypot(sigma, _doubt(row, sure_on, name, speeds))
+                )
+                for name in devices
+            }
+        return Profile(curves[shape], work, basis)
+
+    def _curve(self, family: Family, row: Mapping[str, float], name: str, sigma: float) -> Curve:
+        speeds, powers = self._factors(())
+        speed = exp(_relative(row, name, speeds))
+        power_w = self._power_w(family, name, powers)
+        marks: Iterable[Mark] = family.curves.get(name, ()) if power_w else ()
+        points = (Point(speed * mark.speed, mark.limit_w, mark.power_w) for mark in marks)
+        return Curve((Point(speed, None, power_w), *points), sigma, family.peak_memory_bytes)
+
+    def _power_w(self, family: Family, name: str, powers: Factors) -> float | None:
+        """Unknown until some job here has been metered."""
+        if family.powers:
+            return exp(powers.fill(family.powers, name))
+        levels = [
+            powers.level(each.powers) for each in self.history.families.values() if each.powers
+        ]
+        return exp(fmean(levels) + powers.of(name)) if levels and name != "CPU" else None
+
+    def _factors(self, types: Iterable[str]) -> tuple[Factors, Factors]:
+        """For speed, and for power."""
+        if self._fitted is None or not self._types.issuperset(types):
+            self._types.update(types)
+            families, names = self.history.families.values(), sorted(self._types)
+            rows = [*(each.speeds for each in families), *self.history.twins.values()]
+            self._fitted = (
+                Factors(rows, {name: speed_prior(name) for name in names}),
+                Factors(
+                    (each.powers for each in families), {name: power_prior(name) for name in names}
+                ),
+            )
+        return self._fitted
+
+
+def _size(
+    job: Job, family: Family, twin: Mapping[str, float], speeds: Factors, reference: str
+) -> tuple[float, float, Basis, str] | None:
+    """The job's work, the doubt in it, where it came from, and the type that it was timed on."""
+    if twin:
+        name, row = list(twin)[-1], twin if len(twin) > 1 else family.speeds
+        return exp(_relative(row, name, speeds) - twin[name]), _TWIN_SIGMA, "history", name
+    expect_s = job.spec.expect_s
+    runs = [r for r in family.runs if r.gpus == job.needs.gpus and expect_s in (None, r.expect_s)]
+    if runs:
+        works = [log(run.seconds) + _relative(family.speeds, run.type, speeds) for run in runs]
+        mean = fmean(works)
+        squares = sum((work - mean) ** 2 for work in works)
+        return (
+            exp(mean),
+            min(sqrt((squares + _FAMILY_SIGMA**2) / len(works)), 2.0),
+            "history",
+            runs[-1].type,
+        )
+    if expect_s is None:
+        return None
+    return (
+        expect_s * exp(_relative(family.speeds, reference, speeds)),
+        _EXPECTED_SIGMA,
+        "expected",
+        reference,
+    )
+
+
+def _relative(row: Mapping[str, float], name: str, speeds: Factors) -> float:
+    """The logarithm of the speed on a type, on a scale that is the same for every family."""
+    return speeds.fill(row, name) - speeds.level(row)
+
+
+def _doubt(row: Mapping[str, float], sure_on: str, name: str, speeds: Factors) -> float:
+    return 0.0 if name == sure_on or (name in row and sure_on in row) else speeds.sigma

@@ -38,7 +38,7 @@ def become_subreaper() -> None:
 
 def read_process(pid: int) -> Process | None:
     # The name, in brackets, may hold anything, brackets and spaces too.
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    fields = read_file(pid, "stat").rpartition(b")")[2].split()
     if len(fields) < 20:
         return None
     cpu_s = sum(map(int, fields[11:15])) / _TICKS_PER_S
@@ -70,7 +70,9 @@ def families(is_root: Callable[[Process], bool]) -> list[Process]:
     frontier = list(filter(is_root, table))
     while frontier:
         process = frontier.pop()
-        if process.pid not in found and b"\0-P\0-m\0wattshed." not in _read(process.pid, "cmdline"):
+        if process.pid not in found and b"\0-P\0-m\0wattshed." not in read_file(
+            process.pid, "cmdline"
+        ):
             found[process.pid] = process
             frontier += children[process.pid]
     return list(found.values())
@@ -78,7 +80,7 @@ def families(is_root: Callable[[Process], bool]) -> list[Process]:
 
 def has_variable(pid: int, assignment: bytes) -> bool:
     """Whether the process was started with this NAME=value."""
-    return assignment in _read(pid, "environ").split(b"\0")
+    return assignment in read_file(pid, "environ").split(b"\0")
 
 
 def send_signal(processes: Iterable[Process], number: signal.Signals) -> None:
@@ -98,7 +100,8 @@ def send_signal(processes: Iterable[Process], number: signal.Signals) -> None:
             os.close(handle)
 
 
-def _read(pid: int, name: str) -> bytes:
+def read_file(pid: int, name: str) -> bytes:
+    """One of the process's files in /proc, or nothing if it has gone or is not ours to read."""
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()

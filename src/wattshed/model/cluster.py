@@ -18,10 +18,8 @@ class Site(Struct, frozen=True, eq=False):
     devices: tuple[str, ...]
     # One device of each sort that the site holds.
     sorts: tuple[Device, ...]
-
-    @property
-    def name(self) -> str:
-        return self.devices[0]
+    # Sites of one kind differ only in where they are.
+    kind: str
 
 
 class Cluster:
@@ -34,6 +32,7 @@ class Cluster:
         pools = (_site(list(members)) for _, members in groupby(ordered, key=_sort_of))
         self.pools = sorted(pools, key=lambda pool: -_rough_speed(pool.sorts[0]))
         self.pool_of = {device: pool for pool in self.pools for device in pool.devices}
+        self._types: dict[Needs, dict[str, Device]] = {}
         self._sites: dict[Needs, tuple[Site, ...]] = {}
 
     def sites_for(self, needs: Needs) -> tuple[Site, ...]:
@@ -41,6 +40,16 @@ class Cluster:
         if needs not in self._sites:
             self._sites[needs] = tuple(self._find_sites(needs))
         return self._sites[needs]
+
+    def types_for(self, needs: Needs) -> dict[str, Device]:
+        """The first device of each type that the job could run on, in the nodes' own order."""
+        if needs not in self._types:
+            open_to_it = {device for site in self.sites_for(needs) for device in site.devices}
+            self._types[needs] = types = dict[str, Device]()
+            for device in self.devices.values():
+                if device.id in open_to_it:
+                    types.setdefault(device.type, device)
+        return self._types[needs]
 
     def _find_sites(self, needs: Needs) -> Iterable[Site]:
         by_node: dict[str, list[Site]] = {}
@@ -85,13 +94,15 @@ def has_room(node: Node, needs: Needs) -> bool:
     )
 
 
-def _sort_of(device: Device) -> tuple[str, str, int, float, tuple[float, ...]]:
-    return device.node, device.type, device.memory_bytes or 0, device.idle_w or 0, device.limits_w
+def _sort_of(device: Device) -> tuple[str, str, int, tuple[float, ...]]:
+    return device.node, device.type, device.memory_bytes or 0, device.limits_w
 
 
 def _site(members: list[Device]) -> Site:
     sorts = {_sort_of(device): device for device in reversed(members)}
-    return Site(members[0].node, tuple(device.id for device in members), tuple(sorts.values()))
+    ids = tuple(device.id for device in members)
+    kind = repr(sorted(sort[1:] for sort in sorts))
+    return Site(members[0].node, ids, tuple(sorts.values()), kind)
 
 
 def _rough_speed(device: Device) -> float:

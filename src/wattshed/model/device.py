@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 CPU_TYPE = "CPU"
+OUTSIDER = "in use outside the queue"
 
 
 class Device(Struct, frozen=True):
@@ -15,6 +16,8 @@ class Device(Struct, frozen=True):
     memory_bytes: int | None = None
     vendor: str = ""
     idle_w: float | None = None
+    # The power limit that the queue found.
+    limit_w: float | None = None
     # The power limits that the queue may set, from the one that it found downwards.
     # Empty where it may set none.
     limits_w: tuple[float, ...] = ()
@@ -28,6 +31,10 @@ class Device(Struct, frozen=True):
     @property
     def is_slice(self) -> bool:
         return self.id.startswith("MIG-")
+
+    @property
+    def has_outsider(self) -> bool:
+        return (self.obstacle or "").startswith(OUTSIDER)
 
     @property
     def label(self) -> str:

@@ -71,6 +71,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     goal: Goal | None = None
     max_slowdown: NonNegative | None = None
+    trial: bool = False
     profile: Profile | None = None
 
     @property
@@ -134,14 +135,29 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     peak_gpu_memory_bytes: int | None = None
 
 
+class Level(Struct, omit_defaults=True):
+    """An attempt's time at one power limit, and the means of the windows measured there."""
+
+    limit_w: float | None
+    spent_s: float = 0.0
+    windows: float = 0.0
+    speed: float = 0.0
+    power_w: float | None = None
+
+
 class Attempt(Struct, omit_defaults=True):
     number: int
     placement: tuple[Share, ...]
     device_types: tuple[str, ...]
     started_at_s: float
     why: str | None = None
-    limit_w: float | None = None
+    trial: bool = False
     git: GitState | None = None
+    progress: float | None = None
+    limit_w: float | None = None
+    limit_fault: str | None = None
+    levels: list[Level] = field(default_factory=list)
+    saved_j: float | None = None
     stopping: StopReason | None = None
     usage: Usage = Usage()
     outcome: Outcome | None = None

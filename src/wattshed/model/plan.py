@@ -1,6 +1,6 @@
 """What the planner is told, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -28,6 +28,8 @@ class Demand(Struct, frozen=True):
     profile: Profile | None = None
     # The share of the profile's work that is still to do.
     left: float = 1.0
+    grace_s: float = 0.0
+    name: str = ""
     # Jobs that must end first.
     after: tuple[int, ...] = ()
 
@@ -53,13 +55,13 @@ class Holding(Struct, frozen=True):
 
 
 class Choice(Struct, frozen=True):
-    """Where the search wants a waiting job. `pool` is the name of a pool."""
+    """Where and when a search wants a waiting job: on `device`, or another of the same pool."""
 
     job: int
-    pool: str
+    device: str
     limit_w: float | None = None
-    # It is kept back until then, though a device may be free sooner.
-    not_before_s: float = 0.0
+    start_s: float = 0.0
+    end_s: float = 0.0
 
 
 class Slot(Struct, frozen=True):
@@ -88,6 +90,10 @@ class Plan(Struct, frozen=True):
     # promised when it first passed up a free device.
     choices: tuple[Choice, ...] = ()
     promises_s: Mapping[int, float] = {}
+    # By device: what each further second of the job on it costs the jobs that wait behind.
+    pressure: Mapping[str, float] = {}
+    # That of the snapshot which the choices were made for.
+    revision: int = -1
 
     @property
     def starts(self) -> list[Slot]:
@@ -98,9 +104,8 @@ class Arrival(Struct, frozen=True):
     """A job with a deadline that came lately: a sample of the urgent work to expect."""
 
     at_s: float
-    gpus: int
-    run_s: float
-    slack_s: float
+    # By type of device: how long it could have waited for one, and still been on time.
+    slack_s: Mapping[str, float]
 
 
 class Snapshot(Struct, frozen=True):
@@ -116,13 +121,19 @@ class Snapshot(Struct, frozen=True):
     forecast: bool = False
     arrivals: Sequence[Arrival] = ()
     previous: Plan = Plan()
+    # It changes whenever anything happens other than jobs starting and ending.
+    revision: int = 0
 
 
 class Budget(Struct, frozen=True):
-    """When a search stops: after so many moves, or so many seconds by the caller's clock."""
+    """When a search stops. With neither limit, it takes as many moves as the queue's size asks for.
+
+    Seconds are counted on the caller's `clock`, and make the result depend on the machine.
+    """
 
     iterations: int | None = None
     seconds: float | None = None
+    clock: Callable[[], float] | None = None
 
 
 def known(time_s: float) -> float | None:

@@ -30,5 +30,3 @@ class Sample(Struct, frozen=True, omit_defaults=True):
     limit_w: float | None = None
     # Why the limit that was asked for is not in force.
     limit_fault: str | None = None
-    # The share of time in which any kernel ran on its GPUs.
-    utilization: float | None = None

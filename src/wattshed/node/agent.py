@@ -18,6 +18,7 @@ from wattshed.node.folder import folder_of, keys_in
 from wattshed.node.inventory import describe_node
 from wattshed.node.messages import Claim, Halt, Report, Steer
 from wattshed.node.orders import hook_order, job_order
+from wattshed.node.power import PowerSurvey
 from wattshed.node.tether import Launcher, Tether
 
 _FIRST_READING_TIMEOUT_S = 60.0
@@ -34,6 +35,7 @@ class Agent:
     ) -> None:
         self.name = name
         self.settings = settings
+        self.power = PowerSurvey()
         self._home = home
         self._emit = emit
         self._meter = MeterLink(home.meter)
@@ -44,12 +46,14 @@ class Agent:
         self._node: Node | None = None
 
     async def join(self) -> None:
+        await self.power.restore_orphans()
         reading = await asyncio.to_thread(self._meter.read, True, _FIRST_READING_TIMEOUT_S)
         if reading is None:
             raise WattshedError(f"the meter did not start. See {self._home.meter}/meter.log.")
-        self.reading, self._node = reading, describe_node(self.name, reading, self.settings)
+        self.reading = reading
+        await self.check_power()
+        self._node = self._describe()
         self._emit(events.NodeJoined(time.time(), self._node, tuple(keys_in(self._home.attempts))))
-        self._publish()
 
     async def refresh(self, fresh: bool = False) -> None:
         """Look at the devices again, and report any change."""
@@ -57,6 +61,14 @@ class Agent:
             reading = await asyncio.to_thread(self._meter.read, fresh, _METER_TIMEOUT_S)
         self.reading = reading or self.reading
         self._publish()
+
+    async def check_power(self, again: bool = False) -> None:
+        """Where the owner allows power control, find out on which cards it works."""
+        if self.settings.power.control:
+            ours = {device.id for device in self._describe().devices if not device.obstacle}
+            await self.power.check_permission(
+                [gpu for gpu in self.reading.gpus if gpu.id in ours], again
+            )
 
     def start(self, start: Start, environment: Mapping[str, str]) -> None:
         by_id = {gpu.id: gpu for gpu in self.reading.gpus}
@@ -72,7 +84,7 @@ class Agent:
 
     def adjust(self, adjust: Adjust) -> None:
         if tether := self._tethers.get(adjust.key):
-            tether.send(Steer(adjust.limit_w, adjust.time_limit_s))
+            tether.send(Steer(adjust.limit_w, adjust.time_limit_s, adjust.ceiling_w))
 
     def stop(self, stop: Stop) -> None:
         self._tether(stop.key).send(Halt(stop.reason))
@@ -97,6 +109,8 @@ class Agent:
 
     async def _follow(self, key: AttemptKey) -> None:
         record = await self._tethers[key].follow()
+        if record.outcome.cause == "lost":
+            await self.power.restore_orphans()
         if self.reading.gpus:
             # Something may still be on its GPUs, such as a container that it started.
             await self.refresh(fresh=True)
@@ -114,9 +128,12 @@ class Agent:
         else:
             self._emit(events.Sampled(time.time(), key, report.sample))
 
-    def _publish(self) -> None:
+    def _describe(self) -> Node:
         held = {gpu for each in self._tethers.values() if each.order for gpu in each.order.gpus}
-        node = describe_node(self.name, self.reading, self.settings, held)
-        if node != self._node:
+        power = self.power.ranges(self.reading, held, self.settings.power.control)
+        return describe_node(self.name, self.reading, self.settings, held, power)
+
+    def _publish(self) -> None:
+        if (node := self._describe()) != self._node:
             self._node = node
             self._emit(events.NodeChanged(time.time(), node))

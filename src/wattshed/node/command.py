@@ -7,6 +7,7 @@ import struct
 import subprocess
 import termios
 from collections.abc import Sequence
+from contextlib import suppress
 
 from wattshed.model.text import unpack
 from wattshed.node.messages import Order
@@ -34,6 +35,13 @@ def open_terminal() -> tuple[int, int]:
     os.close(theirs)
     os.set_blocking(ours, False)
     return ours, write_only
+
+
+def dismiss_pager(terminal: int) -> None:
+    """Root can open the terminal for reading all the same. A pager that has is told to quit."""
+    with suppress(OSError, termios.error):
+        if not termios.tcgetattr(terminal)[3] & (termios.ICANON | termios.ECHO):
+            os.write(terminal, b"q")
 
 
 def environment_of(order: Order, port: int | None) -> dict[bytes, bytes]:

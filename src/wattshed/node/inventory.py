@@ -1,12 +1,13 @@
 """From the meter's reading and the settings to the node that `control` sees."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from wattshed.config.settings import NodeSettings, Settings
-from wattshed.model.device import CPU_TYPE, Device, Node
-from wattshed.model.readings import GpuProcess, GpuReading, Reading
+from wattshed.model.device import CPU_TYPE, OUTSIDER, Device, Node
+from wattshed.model.readings import GpuReading, Reading
 from wattshed.model.units import format_size
+from wattshed.node.power import PowerRange
 
 _DISPLAY_SERVERS = frozenset(
     {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_x11", "kwin_wayland", "plasmashell", "sway"}
@@ -15,11 +16,14 @@ _DISPLAY_SERVERS = frozenset(
 # Where processes cannot be listed, as in a container, so much memory in use means an outsider.
 _UNEXPLAINED_BYTES = 1 << 30
 _UNEXPLAINED_SHARE = 0.1
-OUTSIDER = "in use outside the queue"
 
 
 def describe_node(
-    name: str, reading: Reading, settings: Settings, held: Collection[str] = ()
+    name: str,
+    reading: Reading,
+    settings: Settings,
+    held: Collection[str],
+    power: Mapping[str, PowerRange],
 ) -> Node:
     """`held` names the GPUs that our own jobs are on."""
     own = settings.of_node(name)
@@ -31,6 +35,9 @@ def describe_node(
             gpu.index,
             gpu.memory_bytes,
             gpu.vendor,
+            power[gpu.id].idle_w,
+            power[gpu.id].found_w,
+            power[gpu.id].limits_w,
             obstacle=gpu.fault or (None if gpu.id in held else outsider_on(gpu, own)),
         )
         for gpu in reading.gpus
@@ -51,7 +58,9 @@ def describe_node(
 
 def outsider_on(gpu: GpuReading, settings: NodeSettings) -> str | None:
     for process in gpu.processes or ():
-        if not ignored(process, settings):
+        if not process.graphics and os.path.basename(process.name or "") not in ignored_names(
+            settings
+        ):
             return f"{OUTSIDER} by {process.name or 'a process'} (pid {process.pid})"
     threshold = max(_UNEXPLAINED_BYTES, (gpu.memory_bytes or 0) * _UNEXPLAINED_SHARE)
     if not gpu.processes and (gpu.memory_used_bytes or 0) > threshold:
@@ -59,9 +68,8 @@ def outsider_on(gpu: GpuReading, settings: NodeSettings) -> str | None:
     return None
 
 
-def ignored(process: GpuProcess, settings: NodeSettings) -> bool:
-    name = os.path.basename(process.name or "")
-    return process.graphics or name in _DISPLAY_SERVERS or name in settings.ignore_processes
+def ignored_names(settings: NodeSettings) -> frozenset[str]:
+    return _DISPLAY_SERVERS.union(settings.ignore_processes)
 
 
 def _excluded(gpu: GpuReading, settings: NodeSettings) -> bool:

@@ -30,6 +30,8 @@ class Order(Struct, frozen=True, tag=True):
     meter_folder: str | None = None
     gpus: tuple[str, ...] = ()
     progress_pattern: str | None = None
+    # The names of processes that may be on its GPUs without counting as outsiders.
+    ignored_processes: tuple[str, ...] = ()
 
 
 class Halt(Struct, frozen=True, tag=True):
@@ -39,6 +41,8 @@ class Halt(Struct, frozen=True, tag=True):
 class Steer(Struct, frozen=True, tag=True):
     limit_w: float | None
     time_limit_s: float | None
+    # The limit to hold while no agent is connected, since nobody then watches the job's speed.
+    ceiling_w: float | None = None
 
 
 class Attach(Struct, frozen=True, tag=True):

@@ -1,4 +1,5 @@
-"""Measuring a running job, on a thread of its own, so that no slow sensor holds up its output."""
+"""Measuring a running job and setting its limit, on a thread of its own, so that no slow sensor
+holds up its output."""
 
 import os
 import resource
@@ -10,8 +11,10 @@ from wattshed.host.processes import descendants
 from wattshed.metering.link import MeterLink
 from wattshed.metering.tally import Tally
 from wattshed.model.job import Usage
-from wattshed.model.readings import Reading
 from wattshed.model.sample import Progress, Sample
+from wattshed.node.capping import Cap
+from wattshed.node.gpu_memory import PeakMemory
+from wattshed.node.messages import Order
 
 _INTERVAL_S = 1.0
 _METER_TIMEOUT_S = 15.0
@@ -21,53 +24,75 @@ class Observer:
     def __init__(
         self,
         meter_folder: str,
-        gpus: tuple[str, ...],
+        order: Order,
         progress: Callable[[], Progress | None],
         publish: Callable[[Sample], None],
     ) -> None:
         self._link = MeterLink(meter_folder)
-        self._gpus = gpus
+        self._gpus = order.gpus
         self._progress = progress
         self._publish = publish
-        self._tally = Tally(gpus)
+        self._tally = Tally(order.gpus)
+        self._cap = Cap(order.gpus, order.ignored_processes)
+        self._memory = PeakMemory()
         self._earlier_cpu_s = _reaped_cpu_s()
         self._cpu_s = 0.0
-        self._peak_memory_bytes: int | None = None
-        self._ended = threading.Event()
+        self._ended = False
+        self._stirred = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._take(fresh=True, live_cpu_s=0.0)
+
+    def want(self, limit_w: float | None) -> None:
+        self._cap.wanted_w = limit_w
+        self._stirred.set()
+
+    def prepare(self) -> None:
+        """Just before the command starts: set its first limit, and take the first reading."""
+        self._cap.apply()
+        self._take(fresh=True, running=False)
 
     def start(self) -> None:
         self._thread.start()
 
     def finish(self) -> Usage:
-        """The totals, once the job's processes are gone."""
-        self._ended.set()
+        """The totals, once the job's processes are gone. It puts the limit found back."""
+        self._ended = True
+        self._stirred.set()
         if self._thread.is_alive():
             self._thread.join()
-        self._take(fresh=True, live_cpu_s=0.0)
+        self._take(fresh=True, running=False)
+        self._cap.release()
         return self._usage()
 
     def _watch(self) -> None:
-        while not self._ended.wait(_INTERVAL_S):
-            reaped_s = _reaped_cpu_s()
-            live_cpu_s = sum(process.cpu_s for process in descendants(os.getpid()))
-            # A process that was reaped during the listing would be counted twice.
-            self._take(fresh=False, live_cpu_s=live_cpu_s - (_reaped_cpu_s() - reaped_s))
-            progress = self._progress()  # First, so that it is never later than its sample.
-            self._publish(Sample(time.time(), self._usage(), progress))
+        sample_at_s = time.monotonic() + _INTERVAL_S
+        while not self._ended:
+            if self._stirred.wait(sample_at_s - time.monotonic()):
+                self._stirred.clear()
+            else:
+                sample_at_s = time.monotonic() + _INTERVAL_S
+                progress = self._progress()  # First, so that it is never later than its sample.
+                # Watts over a few seconds need joules that are as of the sample's own time.
+                at_s = self._take(fresh=bool(self._gpus), running=True)
+                self._publish(
+                    Sample(at_s, self._usage(), progress, self._cap.limit_w, self._cap.fault)
+                )
+            self._cap.apply()
 
-    def _take(self, fresh: bool, live_cpu_s: float) -> Reading | None:
-        self._cpu_s = max(self._cpu_s, _reaped_cpu_s() - self._earlier_cpu_s + live_cpu_s)
-        reading = self._link.read(fresh, _METER_TIMEOUT_S)
+    def _take(self, fresh: bool, running: bool) -> float:
+        reading, at_s = self._link.read(fresh, _METER_TIMEOUT_S), time.time()
+        # In this order, a process that is reaped in between is missed and not counted twice.
+        reaped_s, own = _reaped_cpu_s(), descendants(os.getpid()) if running else []
+        live_s = sum(process.cpu_s for process in own)
+        self._cpu_s = max(self._cpu_s, reaped_s - self._earlier_cpu_s + live_s)
         self._tally.add(reading, self._cpu_s)
-        for gpu in reading.gpus if reading else ():
-            if gpu.id in self._gpus and gpu.memory_used_bytes:
-                self._peak_memory_bytes = max(self._peak_memory_bytes or 0, gpu.memory_used_bytes)
-        return reading
+        gpus = [gpu for gpu in (reading.gpus if reading else ()) if gpu.id in self._gpus]
+        self._memory.add(gpus, {process.pid for process in own})
+        if running and self._cap.wanted_w is not None:
+            self._cap.yield_to_outsiders(gpus, own)
+        return at_s
 
     def _usage(self) -> Usage:
-        return Usage(self._tally.energy, self._cpu_s, self._peak_memory_bytes)
+        return Usage(self._tally.energy, self._cpu_s, self._memory.peak_bytes)
 
 
 def _reaped_cpu_s() -> float:

@@ -9,6 +9,7 @@ from wattshed.config.settings import Settings
 from wattshed.model.job import AttemptKey, Hook, Job
 from wattshed.model.readings import GpuReading
 from wattshed.node.folder import folder_of
+from wattshed.node.inventory import ignored_names
 from wattshed.node.messages import Order
 
 _HOOK_TIME_LIMIT_S = 300.0
@@ -58,6 +59,7 @@ def job_order(
         meter_folder=home.meter,
         gpus=tuple(gpu.id for gpu in gpus),
         progress_pattern=spec.progress_pattern,
+        ignored_processes=tuple(ignored_names(settings.of_node(job.attempts[-1].node))),
     )
 
 

@@ -18,7 +18,13 @@ from wattshed.model.job import Outcome, StopReason, Usage
 from wattshed.model.sample import Sample
 from wattshed.model.text import unpack
 from wattshed.node.channel import Channel
-from wattshed.node.command import StartError, decode_status, open_terminal, start_command
+from wattshed.node.command import (
+    StartError,
+    decode_status,
+    dismiss_pager,
+    open_terminal,
+    start_command,
+)
 from wattshed.node.diagnosis import diagnose
 from wattshed.node.folder import AttemptFolder
 from wattshed.node.log import Log
@@ -52,6 +58,7 @@ class Supervisor:
         self._flush_at_s: float | None = None
         self._gather_until_s = 0.0
         self._time_limit_s = order.time_limit_s
+        self._steerer: tuple[Channel, Steer] | None = None
         self._pid: int | None = None
         self._status: int | None = None
         self._stopped: StopReason | None = None
@@ -88,6 +95,8 @@ class Supervisor:
         streams = self._await_streams() if self._order.interactive else self._open_streams()
         if self._stopped:
             return Outcome(time.time(), stopped=self._stopped)
+        if self._observer:
+            self._observer.prepare()
         process = start_command(self._order, environment, streams)
         # `_reap` collects every child. This keeps Popen from trying to as well.
         self._pid, process.returncode = process.pid, 0
@@ -123,9 +132,7 @@ class Supervisor:
         if order.meter_folder is None or self._log is None:
             return
         self._reader = ProgressReader(self._folder.progress, order.progress_pattern, self._log.note)
-        self._observer = Observer(
-            order.meter_folder, order.gpus, self._reader.latest, self._sampled
-        )
+        self._observer = Observer(order.meter_folder, order, self._reader.latest, self._sampled)
 
     def _open_streams(self) -> list[int]:
         try:
@@ -215,7 +222,8 @@ class Supervisor:
             if isinstance(command, Halt):
                 self._stop(command.reason)
             elif isinstance(command, Steer):
-                self._time_limit_s = command.time_limit_s
+                self._time_limit_s, self._steerer = command.time_limit_s, (channel, command)
+                self._want(command.limit_w)
             elif isinstance(command, Attach) and len(channel.descriptors) == 3:
                 self._attached = self._attached or channel
         if not channel.open:
@@ -224,6 +232,12 @@ class Supervisor:
             channel.connection.close()
             if channel is self._attached:
                 self._stop("cancel")
+            if self._steerer and channel is self._steerer[0]:
+                self._want(self._steerer[1].ceiling_w)
+
+    def _want(self, limit_w: float | None) -> None:
+        if self._observer:
+            self._observer.want(limit_w)
 
     def _stop(self, reason: StopReason) -> None:
         if self._status is None:
@@ -246,6 +260,8 @@ class Supervisor:
     def _rung(self) -> None:
         os.read(self._alarm, _READ_BYTES)
         self._reap()
+        if self._terminal is not None:
+            dismiss_pager(self._terminal)
         while self._samples:
             status = Status(self._samples.popleft())
             for channel in self._channels:

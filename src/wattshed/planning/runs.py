@@ -45,14 +45,37 @@ def point_at(curve: Curve, limit_w: float | None) -> Point:
     return curve.points[0]
 
 
+def usable_points(curve: Curve, device: Device, slowdown: float) -> list[Point]:
+    """The default point, and those that the device can be set to within `slowdown` of it."""
+    first = curve.points[0]
+    least_speed = first.speed / (1 + slowdown + 1e-9)
+    least_w, found_w = (device.limits_w[-1], device.limits_w[0]) if device.limits_w else (1.0, 0.0)
+    settable = (p for p in curve.points[1:] if least_w <= (p.limit_w or 0.0) <= found_w)
+    return [first, *(point for point in settable if point.speed >= least_speed)]
+
+
+def limit_of(point: Point, curve: Curve) -> float | None:
+    """The limit to set for a point: none at all for the default."""
+    return None if point is curve.points[0] else point.limit_w
+
+
 def shortest_run_s(demand: Demand) -> float:
     if demand.profile is None:
         return UNKNOWN_S
     return demand.work / max(curve.points[0].speed for curve in demand.profile.curves.values())
 
 
+def least_energy_j(demand: Demand) -> float | None:
+    """On the job's most frugal type of device, at the default limit."""
+    points = [curve.points[0] for curve in demand.profile.curves.values()] if demand.profile else []
+    per_work_j = [point.power_w / point.speed for point in points if point.power_w]
+    return min(per_work_j) * demand.work * demand.needs.device_count if per_work_j else None
+
+
 def expected_end_s(holding: Holding, now_s: float) -> float:
     """When a running job should end. One that is overdue is not taken to end at once."""
+    if holding.stopping:
+        return now_s + _LEAST_REMAINING_S
     if holding.end_s is None:
         return now_s + UNKNOWN_S
     doubt_s = 0.4 * holding.sigma * (holding.end_s - holding.at_s)

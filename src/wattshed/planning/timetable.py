@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 
 from wattshed.model.cluster import Site
+from wattshed.model.job import Needs
 from wattshed.model.plan import UNKNOWN_S, Demand, Slot, Snapshot
 from wattshed.planning.runs import expected_end_s, run_on
 
@@ -50,14 +52,15 @@ class Timetable:
         self.now_s = snapshot.now_s
         self.cluster = snapshot.cluster
         self.slots: list[Slot] = []
-        self._free_at = dict.fromkeys(self.cluster.devices, self.now_s)
+        self.free_at = dict.fromkeys(self.cluster.devices, self.now_s)
         # Devices with no job on them now, and when their first booking starts.
         self.idle_until = dict.fromkeys(self.cluster.devices, float("inf"))
+        self._free_times: dict[Site, list[float]] = {}
         self._loads: dict[str, dict[str, Load]] = defaultdict(dict)
         for holding in snapshot.running:
             end_s = expected_end_s(holding, self.now_s)
             for device in holding.devices:
-                self._free_at[device] = end_s
+                self.free_at[device] = end_s
                 self.idle_until.pop(device, None)
             self._book_host(holding.demand, holding.node, self.now_s, end_s)
 
@@ -68,40 +71,64 @@ class Timetable:
         run = run_on(demand, site, limit_w)
         if run is None:
             return None
-        count = demand.needs.device_count
-        ready_s = self._host_ready(demand, site.node, max(self.now_s, not_before_s), run.seconds)
-        devices = self._idle_for(site, run.seconds) if ready_s <= self.now_s else []
-        start_s = self.now_s
-        if len(devices) < count:
-            devices = sorted(site.devices, key=self._free_at.__getitem__)
-            ready_s = max(ready_s, self._free_at[devices[count - 1]])
+        count, start_s = demand.needs.device_count, self.now_s
+        devices = self._idle_for(site, run.seconds) if not_before_s <= start_s else []
+        if (
+            len(devices) < count
+            or self._host_ready(demand, site.node, start_s, run.seconds) > start_s
+        ):
+            devices = sorted(site.devices, key=self.free_at.__getitem__)
+            ready_s = max(not_before_s, self.free_at[devices[count - 1]])
             start_s = self._host_ready(demand, site.node, ready_s, run.seconds)
             # Of those free by then, the last to fall free: the others can do something first.
-            devices = [device for device in devices if self._free_at[device] <= start_s]
-            devices.sort(key=self._free_at.__getitem__, reverse=True)
+            devices = [device for device in devices if self.free_at[device] <= start_s]
+            devices.sort(key=self.free_at.__getitem__, reverse=True)
         chosen = tuple(devices[:count])
         end_s = start_s + run.seconds
         return Slot(demand.job, site.node, chosen, start_s, end_s, limit_w, run.energy_j)
 
     def soonest(self, demand: Demand, not_before_s: float = 0.0) -> Slot | None:
         """The slot in which the job would end first, at the default limit."""
-        sites = self.cluster.sites_for(demand.needs)
-        offers = filter(None, (self.offer(demand, site, None, not_before_s) for site in sites))
-        return min(offers, key=lambda slot: slot.end_s, default=None)
+        offers = (self.offer(demand, site, None, not_before_s) for site in self.shortlist(demand))
+        return min(filter(None, offers), key=lambda slot: slot.end_s, default=None)
 
-    def idle_sites(self, demand: Demand) -> list[Site]:
-        """The job's sites that have enough devices with nothing on them now."""
-        count, idle = demand.needs.device_count, self.idle_until.keys()
-        return [
-            site
-            for site in self.cluster.sites_for(demand.needs)
-            if not idle.isdisjoint(site.devices) and len(idle & site.devices) >= count
-        ]
+    def shortlist(self, demand: Demand) -> Sequence[Site]:
+        """The job's sites that are worth an offer: in a large cluster, the best of each kind.
+
+        Of equals that is the fullest, which leaves whole nodes for the jobs that need them.
+        """
+        sites, needs = self.cluster.sites_for(demand.needs), demand.needs
+        if len(sites) < 2 or needs.cpus or needs.mem_bytes:
+            return sites
+        best: dict[str, tuple[tuple[float, int], Site]] = {}
+        for site in sites:
+            free_s = self.free_times(site)
+            rank = free_s[needs.gpus - 1], bisect_right(free_s, self.now_s)
+            if site.kind not in best or rank < best[site.kind][0]:
+                best[site.kind] = rank, site
+        return [site for _, site in best.values()]
+
+    def free_times(self, site: Site) -> list[float]:
+        """When each of the site's devices is done with all its bookings, the earliest first."""
+        if (times := self._free_times.get(site)) is None:
+            times = sorted(map(self.free_at.__getitem__, site.devices))
+            if self.cluster.pool_of[site.devices[0]] is site:
+                self._free_times[site] = times
+        return times
+
+    def idle_sites(self, needs: Needs) -> list[Site]:
+        """The sites that have enough devices with nothing on them now, the fullest first."""
+        idle = self.idle_until.keys()
+        sites = (s for s in self.cluster.sites_for(needs) if not idle.isdisjoint(s.devices))
+        counted = [(len(idle & site.devices), site) for site in sites]
+        counted.sort(key=lambda pair: pair[0])
+        return [site for count, site in counted if count >= needs.device_count]
 
     def book(self, demand: Demand, slot: Slot) -> None:
         self.slots.append(slot)
         for device in slot.devices:
-            self._free_at[device] = max(self._free_at[device], slot.end_s)
+            self._free_times.pop(self.cluster.pool_of[device], None)
+            self.free_at[device] = max(self.free_at[device], slot.end_s)
             if slot.start_s <= self.now_s:
                 del self.idle_until[device]
             elif device in self.idle_until:

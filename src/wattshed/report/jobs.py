@@ -18,6 +18,20 @@ if TYPE_CHECKING:
 
     View = Mapping[str, Any]
 
+BASES = {
+    "given": "its profile",
+    "measured": "its measured speed",
+    "history": "jobs like it",
+    "predicted": "a prediction",
+    "expected": "--expect",
+}
+_PROGRESS = {
+    "file": "its progress file",
+    "pattern": "its --progress pattern",
+    "bar": "its progress bar",
+    "epochs": "its epochs",
+    "steps": "its steps",
+}
 _NAME_WIDTH = 32
 
 
@@ -31,8 +45,8 @@ def queue_table(jobs: Sequence[View], now_s: float, width: int | None) -> str:
             ",".join(job["device_labels"]) or UNKNOWN,
             format_duration(job["seconds"]),
             format_progress(job),
-            _near(job["ended_at"] or job["eta"], now_s),
-            _near(job["deadline"], now_s),
+            format_when(job["ended_at"] or job["eta"], now_s),
+            format_when(job["deadline"], now_s),
             marked_energy(job),
             "; ".join(_notes(job)),
         )
@@ -50,7 +64,7 @@ def summary_table(jobs: Sequence[View], width: int | None) -> str:
             str(job["id"]),
             shorten(job["name"], _NAME_WIDTH) if width else job["name"],
             job["state"] + (f" ({job['exit_code']})" if job["state"] == "failed" else ""),
-            _devices(job),
+            format_devices(job),
             format_duration(job["seconds"]),
             _verdict(job),
             format_energy(job["energy_j"]),
@@ -71,6 +85,8 @@ def totals_line(jobs: Sequence[View]) -> str:
     if known := [job["energy_j"] for job in jobs if job["energy_j"] is not None]:
         sources = {source for job in jobs for source in job["energy_source"].values() if source}
         parts.append(f"{format_energy(sum(known))} ({', '.join(sorted(sources))})")
+    if saved := [job["saved_j"] for job in jobs if job["saved_j"] is not None]:
+        parts.append(f"Power limits saved an estimated {format_energy(sum(saved))}")
     return ". ".join(parts) + "."
 
 
@@ -87,16 +103,18 @@ def job_details(job: View) -> str:
         ("directory", job["directory"]),
         ("asks for", _request(job)),
         ("after", ", ".join(map(str, job["after"] + job["after_any"]))),
-        ("devices", job["node"] and f"{_devices(job)} on {job['node']}"),
+        ("devices", job["node"] and f"{format_devices(job)} on {job['node']}"),
         ("submitted", f"{_full(job['submitted_at'])} by {job['user']}"),
         ("started", _full(job["started_at"])),
         ("should start", _full(job["expected_start"])),
-        ("progress", format_progress(job, "unknown") if job["state"] == "running" else None),
+        ("progress", _progress(job) if job["state"] == "running" else None),
         ("ended", _full(job["ended_at"])),
-        ("should end", None if job["ended_at"] else _full(job["eta"]) or "unknown"),
+        ("should end", None if job["ended_at"] else _estimate(job)),
         ("deadline", job["deadline"] and f"{_full(job['deadline'])}{verdict}"),
         ("run time", job["seconds"] and format_duration(job["seconds"])),
         ("power limit", job["limit_w"] and format_power(job["limit_w"])),
+        ("limit not set", last.get("limit_fault")),
+        ("saved", _saving(job)),
         ("energy", _energy_parts(job) if attempts else None),
         (
             "GPU memory",
@@ -156,7 +174,7 @@ def _verdict(job: View) -> str:
     return f"met, {spare} early" if job["deadline_met"] else f"missed by {spare}"
 
 
-def _devices(job: View) -> str:
+def format_devices(job: View) -> str:
     labels = ",".join(job["device_labels"])
     types = ", ".join(dict.fromkeys(short_type(name) for name in job["device_types"]))
     return f"{labels} ({types})" if labels.startswith("gpu") else labels or UNKNOWN
@@ -177,6 +195,31 @@ def _energy_parts(job: View) -> str:
     ]
     total = f"{format_energy(job['energy_j'])}: " if job["gpu_energy_j"] is not None else ""
     return total + ", ".join(parts)
+
+
+def _progress(job: View) -> str:
+    if job["progress_source"] is None:
+        return "unknown"
+    total = f" of {job['steps_total']:,.10g}" if job["steps_total"] else ""
+    counted_by = f"{job['steps_done']:,.10g}{total}, from {_PROGRESS[job['progress_source']]}"
+    return f"{format_progress(job, 'unknown')} ({counted_by})"
+
+
+def _estimate(job: View) -> str:
+    if not job["eta"] or not job["eta_range"]:
+        return "unknown"
+    early, late = (format_when(each, from_iso(job["eta"])) for each in job["eta_range"])
+    return (
+        f"{_full(job['eta'])} (estimated {early} to {late}, from {BASES[job['estimate_source']]})"
+    )
+
+
+def _saving(job: View) -> str | None:
+    if job["saved_j"] is None or not job["gpu_energy_j"]:
+        return None
+    share = job["saved_j"] / (job["saved_j"] + job["gpu_energy_j"])
+    saved = f"{format_energy(job['saved_j'])} ({share:.0%})"
+    return f"{saved} against the limit found, estimated from its own probes"
 
 
 def _request(job: View) -> str:
@@ -200,7 +243,7 @@ def _attempt(attempt: View) -> str:
         attempt["stopped"] or attempt["cause"] or ("running" if code is None else f"exit {code}")
     )
     used = f"{format_duration(attempt['seconds'])}, {marked_energy(attempt)}"
-    return f"{_devices(attempt)}, {used}, {ending.replace('_', ' ')}"
+    return f"{format_devices(attempt)}, {used}, {ending.replace('_', ' ')}"
 
 
 def _git(git: View | None) -> str | None:
@@ -211,8 +254,8 @@ def _git(git: View | None) -> str | None:
     return f"{(git['commit'] or 'no commit')[:12]}{branch}{changes}"
 
 
-def _near(instant: str | None, now_s: float) -> str:
-    return UNKNOWN if instant is None else format_near(from_iso(instant), now_s)
+def format_when(instant: str | None, now_s: float, unknown: str = UNKNOWN) -> str:
+    return unknown if instant is None else format_near(from_iso(instant), now_s)
 
 
 def _full(instant: str | None) -> str | None:

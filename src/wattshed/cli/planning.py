@@ -1,0 +1,42 @@
+"""`plan` and `explain`: what the planner intends, and why."""
+
+import argparse
+import time
+
+from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.parsing import add_json_option, describe
+from wattshed.cli.session import add_one_job, connect
+from wattshed.report.plans import explanation, timeline
+
+_PIPE_WIDTH = 100
+
+
+def configure_plan(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _plan, "wattshed plan")
+    add_json_option(parser)
+
+
+def configure_explain(parser: argparse.ArgumentParser) -> None:
+    describe(parser, _explain, "wattshed explain 12")
+    add_one_job(parser)
+    add_json_option(parser)
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    plan = connect().ask("plan")
+    if arguments.json:
+        print_json(plan)
+    elif plan["slots"] or plan["unplanned"]:
+        print(timeline(plan, terminal_width() or _PIPE_WIDTH))
+    else:
+        note("Nothing is running or queued.")
+    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    explained = connect().ask("explain", jobs=[arguments.job])
+    if arguments.json:
+        print_json(explained)
+    else:
+        print(explanation(explained, time.time()))
+    return 0

@@ -1,0 +1,156 @@
+"""`simulate`: a workload on a virtual cluster."""
+
+import argparse
+import math
+import time
+from collections.abc import Sequence
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from wattshed.cli.output import note, print_json
+from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.config.home import Home
+from wattshed.config.options import GOALS
+from wattshed.config.settings import read_settings
+from wattshed.model.deadlines import parse_past_time
+from wattshed.model.errors import BadInputError
+from wattshed.model.text import counted, quoted
+from wattshed.model.units import UNKNOWN, format_duration, parse_percent
+from wattshed.model.workload import Simulated, Workload
+from wattshed.planning.policies import POLICIES
+from wattshed.report.table import render_table
+from wattshed.simulation.engine import simulate
+from wattshed.simulation.reading import read_workload
+from wattshed.simulation.scenario import Options
+
+_MOST_NOISE = 2.0
+_J_PER_KWH = 3.6e6
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    describe(
+        parser,
+        _simulate,
+        "wattshed simulate examples/lab.json --compare --html lab.html",
+        "wattshed simulate examples/jobs.csv --cluster 2xA100,4xV100",
+        "wattshed simulate history --since 30d --cluster +2xH100",
+    )
+    past = typed(lambda text: parse_past_time(text, time.time()))
+    add = parser.add_argument
+    add("workload", metavar="WORKLOAD", help='JSON, a table, an sacct export, or "history"')
+    add("--cluster", metavar="SPEC", help="as in 4xA100,8xV100; after +, added to the workload's")
+    add("--since", type=past, metavar="WHEN", help="only recorded jobs submitted from then")
+    add("--until", type=past, metavar="WHEN", help="only recorded jobs submitted before then")
+    add("--policy", choices=list(POLICIES), default="wattshed", help="default: wattshed")
+    add("--goal", choices=GOALS, default="balanced", help="default: balanced")
+    add(
+        "--max-slowdown",
+        type=typed(parse_percent),
+        default=0.1,
+        metavar="PERCENT",
+        help="default: 10%%",
+    )
+    add("--no-power-control", action="store_true", help="keep the default power limits")
+    add(
+        "--noise",
+        type=typed(_sigma),
+        default=0.0,
+        metavar="SIGMA",
+        help="the error in each estimate",
+    )
+    add("--learn", action="store_true", help="know only what a live queue would")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add(
+        "--iterations",
+        type=typed(_count),
+        metavar="N",
+        help="moves a plan; for hydra, nodes an ordering",
+    )
+    add("--compare", action="store_true", help="run the other policies too")
+    add("--html", metavar="FILE", help="write a report with a timeline")
+    add_json_option(parser)
+
+
+def _simulate(arguments: argparse.Namespace) -> int:
+    if arguments.learn and arguments.noise:
+        raise BadInputError("--learn starts from no estimates, so --noise has none to disturb.")
+    workload, assumptions = read_workload(
+        arguments.workload, arguments.cluster, since_s=arguments.since, until_s=arguments.until
+    )
+    cost = read_settings(Home().config).cost if arguments.html else None
+    for assumption in assumptions:
+        note(f"assumed: {assumption}")
+    others = [name for name in POLICIES if name != arguments.policy] if arguments.compare else []
+    results = [_run(workload, _options(arguments, name)) for name in (arguments.policy, *others)]
+    if cost is not None:
+        from wattshed.simulation.page import write_report
+
+        write_report(arguments.html, workload, results, assumptions, cost)
+        note(f"Wrote {arguments.html}")
+    if arguments.json:
+        policies = {result.policy: result.summary for result in results}
+        extras = {"simulated": True, "assumptions": assumptions, "policies": policies}
+        print_json(msgspec.to_builtins(results[0]) | msgspec.to_builtins(extras))
+    else:
+        size = f"{counted(len(workload.jobs), 'job')} on {counted(len(workload.devices), 'GPU')}"
+        print(f"Simulated: {size}. Energy is GPU energy, idle draw included.\n\n{_table(results)}")
+    return 0
+
+
+def _options(arguments: argparse.Namespace, policy: str) -> Options:
+    return Options(
+        policy,
+        arguments.goal,
+        arguments.max_slowdown,
+        # The other policies keep the default limits, whatever they could learn.
+        policy == "wattshed" and not arguments.no_power_control,
+        arguments.noise,
+        arguments.learn,
+        arguments.seed,
+        arguments.iterations if policy == arguments.policy else None,
+    )
+
+
+def _run(workload: Workload, options: Options) -> Simulated:
+    console = Console(stderr=True)
+    columns = TextColumn(options.policy), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(workload.jobs))
+        return simulate(workload, options, lambda: bar.advance(task))
+
+
+def _table(results: Sequence[Simulated]) -> str:
+    header = ("POLICY", "MISSED", "LATENESS", "MEAN TURNAROUND", "P99", "LAST END", "ENERGY")
+    rows = [
+        (
+            result.policy,
+            f"{each.missed:,} of {each.deadlines:,}",
+            *map(
+                format_duration,
+                (each.tardiness_s, each.mean_jct_s, each.p99_jct_s, each.makespan_s),
+            ),
+            UNKNOWN if each.energy_j is None else f"{each.energy_j / _J_PER_KWH:,.2f} kWh",
+        )
+        for result, each in ((result, result.summary) for result in results)
+    ]
+    return render_table(header, rows, right=header[1:])
+
+
+def _sigma(text: str) -> float:
+    try:
+        sigma = float(text)
+    except ValueError:
+        sigma = math.nan
+    if not 0 <= sigma <= _MOST_NOISE:
+        raise BadInputError(f"{quoted(text)} is not a number from 0 to {_MOST_NOISE:g}. Try 0.15.")
+    return sigma
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise BadInputError(f"{quoted(text)} is not a whole number under a billion.")
+    return int(text)

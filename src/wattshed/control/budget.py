@@ -1,0 +1,88 @@
+"""Keeping the power limits of a node's GPUs, added up, under its `budget_w`."""
+
+from collections.abc import Iterable
+from math import floor
+
+from msgspec import Struct
+
+from wattshed.control.governor import cautious_limit_w
+from wattshed.control.state import QueueState
+from wattshed.model.device import Device, Node
+from wattshed.model.plan import Demand
+from wattshed.planning.runs import curve_on, usable_points
+
+
+class Claim(Struct, frozen=True):
+    """What each of a job's GPUs can be held to: at all, within its slowdown, and at most."""
+
+    gpus: int
+    least_w: float
+    fair_w: float
+    found_w: float
+
+
+def fits_budget(state: QueueState, demand: Demand, node: Node, devices: Iterable[str]) -> bool:
+    """Whether every job would keep within its slowdown. A job that is alone always may start."""
+    if node.budget_w is None or not demand.needs.gpus:
+        return True
+    claims = _claims(state, node)
+    wanted = _claim(demand, [state.cluster.devices[id] for id in devices])
+    total_w = sum(claim.gpus * claim.fair_w for claim in (*claims.values(), wanted))
+    return not claims or total_w <= _available_w(state, node, devices)
+
+
+def ceilings_w(state: QueueState, node: Node) -> dict[int, float]:
+    """The highest limit that each job may have, for those that cannot have the limit found."""
+    claims = _claims(state, node) if node.budget_w is not None else {}
+    least_w, fair_w, found_w = (
+        sum(claim.gpus * getattr(claim, name) for claim in claims.values())
+        for name in ("least_w", "fair_w", "found_w")
+    )
+    available_w = _available_w(state, node, ()) if claims else 0.0
+    if found_w <= available_w or found_w == least_w:
+        return {}
+    if fair_w <= available_w:
+        share = (available_w - fair_w) / (found_w - fair_w)
+        levels = {
+            job: each.fair_w + share * (each.found_w - each.fair_w) for job, each in claims.items()
+        }
+    else:
+        share = max(available_w - least_w, 0.0) / max(fair_w - least_w, 1.0)
+        levels = {
+            job: each.least_w + share * (each.fair_w - each.least_w) for job, each in claims.items()
+        }
+    return {
+        job: max(float(floor(level_w)), claims[job].least_w)
+        for job, level_w in levels.items()
+        if level_w < claims[job].found_w
+    }
+
+
+def _available_w(state: QueueState, node: Node, taking: Iterable[str]) -> float:
+    """An outsider's card may draw up to its limit at any time."""
+    others = (
+        d for d in node.devices if d.is_gpu and d.id not in state.holder and d.id not in taking
+    )
+    reserved_w = sum((d.limit_w if d.has_outsider else d.idle_w) or 0.0 for d in others)
+    return (node.budget_w or 0.0) - reserved_w
+
+
+def _claims(state: QueueState, node: Node) -> dict[int, Claim]:
+    held: dict[int, list[Device]] = {}
+    for device in node.devices:
+        if device.is_gpu and device.id in state.holder:
+            held.setdefault(state.holder[device.id], []).append(device)
+    return {job: _claim(state.holding(job).demand, devices) for job, devices in held.items()}
+
+
+def _claim(demand: Demand, devices: list[Device]) -> Claim:
+    found_w = sum(device.limit_w or 0.0 for device in devices) / len(devices)
+    first = devices[0]
+    if not first.limits_w or any(device.limits_w != first.limits_w for device in devices):
+        return Claim(len(devices), found_w, found_w, found_w)
+    curve = curve_on(demand, first)
+    points = usable_points(curve, first, demand.max_slowdown)[1:] if curve else []
+    fair_w = min(
+        [cautious_limit_w(first, demand.max_slowdown), *(p.limit_w or found_w for p in points)]
+    )
+    return Claim(len(devices), first.limits_w[-1], fair_w, found_w)

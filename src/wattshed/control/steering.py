@@ -1,0 +1,140 @@
+"""What the queue does about a job while it runs: learn from it, and set its power limit."""
+
+from collections.abc import Callable
+
+from wattshed.control.budget import ceilings_w
+from wattshed.control.governor import Governor
+from wattshed.control.instructions import Adjust, Instruction, Replan, Save
+from wattshed.control.pace import Pace
+from wattshed.control.state import QueueState
+from wattshed.model.job import Job
+from wattshed.model.sample import Progress, Sample
+
+# A new plan is made when a job's end moves by this share of its remaining time, and this much.
+_MOVED_SHARE, _MOVED_S = 0.15, 5.0
+# A running job teaches its family once its speed is known this well.
+_SURE_ENOUGH = 0.12
+
+
+class Helm:
+    """What is kept about one attempt, beyond its pace."""
+
+    def __init__(self, pace: Pace) -> None:
+        self.governor = Governor(pace)
+        self.wanted_w = pace.attempt.limit_w
+        self.ceiling_w: float | None = None
+        self.planned_end_s: float | None = None
+        self.taught_speed = self.taught_curve = False
+
+
+class Steering:
+    def __init__(self, state: QueueState, emit: Callable[[Instruction], None]) -> None:
+        self._state = state
+        self._emit = emit
+        self._helms: dict[int, Helm] = {}
+
+    def begin(self, job: Job) -> None:
+        self._helms[job.id] = Helm(self._state.paces[job.id])
+
+    def observe(self, job: Job, sample: Sample) -> None:
+        state, helm = self._state, self._helms[job.id]
+        pace = state.paces[job.id]
+        pace.demand = state.demand(job)
+        pace.observe(sample)
+        if sample.progress:
+            pace.attempt.progress = sample.progress.fraction
+            state.reconsider_holding(job.id)
+        pace.attempt.limit_fault = sample.limit_fault or pace.attempt.limit_fault
+        devices = [
+            state.cluster.devices[id] for id in pace.attempt.devices if id in state.cluster.devices
+        ]
+        # One limit is set on all of a job's GPUs, so they must be alike.
+        alike = len({(device.type, device.limits_w) for device in devices}) == 1
+        if alike and devices[0].is_gpu and not pace.follows_profile and not pace.attempt.trial:
+            helm.governor.observe(sample, devices[0], state.plan.pressure)
+            self.want(job, helm.governor.wanted_w, sample.at_s)
+        self._teach_early(job, pace, helm)
+        self._replan_if_moved(pace, helm, sample.at_s)
+
+    def follow_plan(self, job: Job, limit_w: float | None, now_s: float) -> None:
+        if self._state.paces[job.id].follows_profile:
+            self.want(job, limit_w, now_s)
+
+    def want(self, job: Job, limit_w: float | None, now_s: float) -> None:
+        helm, pace = self._helms[job.id], self._state.paces[job.id]
+        helm.wanted_w = limit_w
+        limit_w = min(filter(None, (limit_w, helm.ceiling_w)), default=None)
+        if limit_w != pace.attempt.limit_w:
+            pace.advance(now_s)
+            pace.attempt.limit_w = limit_w
+            self._state.reconsider_holding(job.id)
+            self._emit(Save(job))
+            self.adjust(job)
+
+    def adjust(self, job: Job) -> None:
+        attempt, ceiling_w = job.attempts[-1], self._helms[job.id].ceiling_w
+        self._emit(Adjust(attempt.node, job.key, attempt.limit_w, job.spec.time_limit_s, ceiling_w))
+
+    def share_budget(self, name: str, now_s: float) -> None:
+        state, node = self._state, self._state.cluster.nodes.get(name)
+        if node is None:
+            return
+        ceilings = ceilings_w(state, node)
+        for id in dict.fromkeys(state.holder[d.id] for d in node.devices if d.id in state.holder):
+            helm = self._helms[id]
+            if helm.ceiling_w != ceilings.get(id):
+                helm.ceiling_w, before_w = ceilings.get(id), state.paces[id].attempt.limit_w
+                self.want(state.jobs[id], helm.wanted_w, now_s)
+                if state.paces[id].attempt.limit_w == before_w:
+                    self.adjust(state.jobs[id])
+
+    def finish(self, job: Job, pace: Pace, progress: Progress | None) -> None:
+        """For an attempt that has its outcome."""
+        del self._helms[job.id]
+        attempt, outcome = pace.attempt, pace.attempt.outcome
+        if outcome is None or (pace.watch.at_s is None and attempt.usage.cpu_s is None):
+            return  # Nothing was seen of it.
+        pace.observe(Sample(outcome.ended_at_s, attempt.usage, progress, attempt.limit_w))
+        if progress and progress.total:
+            attempt.progress = progress.fraction
+        attempt.saved_j = saved_j(pace)
+        succeeded = outcome.exit_code == 0 and not outcome.stopped
+        # A later attempt may have gone on from a checkpoint.
+        whole = succeeded and all(each.trial for each in job.attempts[:-1])
+        if whole or _is_sure(pace) or (attempt.trial and pace.watch.rate.per_s):
+            self._teach(job, pace, outcome.ended_at_s if whole else None)
+
+    def _teach_early(self, job: Job, pace: Pace, helm: Helm) -> None:
+        """A sweep's first job need not end before the others gain from it."""
+        has_curve = helm.governor.phase == "holding" and len(pace.attempt.levels) > 1
+        if (has_curve and not helm.taught_curve) or (not helm.taught_speed and _is_sure(pace)):
+            helm.taught_speed, helm.taught_curve = True, has_curve
+            self._teach(job, pace, None)
+            if self._state.ready:
+                self._emit(Replan())
+
+    def _teach(self, job: Job, pace: Pace, finished_at_s: float | None) -> None:
+        if len(set(pace.attempt.device_types)) == 1 and not job.spec.interactive:
+            self._state.estimator.learn(job, pace.lesson(finished_at_s))
+            self._state.reconsider_estimates()
+
+    def _replan_if_moved(self, pace: Pace, helm: Helm, now_s: float) -> None:
+        remaining_s = pace.watch.remaining_s
+        if remaining_s is None or remaining_s < 0:
+            return
+        end_s = now_s + remaining_s / pace.measurements.relative_speed(pace.attempt.limit_w)
+        moved_s = float("inf") if helm.planned_end_s is None else abs(end_s - helm.planned_end_s)
+        if moved_s > max(_MOVED_SHARE * remaining_s, _MOVED_S) and helm.governor.phase != "probing":
+            helm.planned_end_s = end_s
+            self._state.revision += 1
+            if self._state.ready:
+                self._emit(Replan())
+
+
+def saved_j(pace: Pace) -> float | None:
+    each_j = pace.measurements.saved_j
+    return None if each_j is None else each_j * len(pace.attempt.devices)
+
+
+def _is_sure(pace: Pace) -> bool:
+    return pace.watch.rate.per_s is not None and pace.watch.rate.sigma <= _SURE_ENOUGH

@@ -1,0 +1,75 @@
+"""How types of device compare, learned from work that has run on more than one."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from math import log, sqrt
+from statistics import fmean
+
+from wattshed.model.gpu_specs import find_gpu
+
+_PASSES = 6
+# A type's prior counts for this many measured families.
+_PRIOR_WEIGHT = 0.5
+_PRIOR_SIGMA = 0.3
+# Real training gains less from a newer card than its data sheet does.
+_DAMPING = 0.7
+
+
+class Factors:
+    """Fits each row's logarithms as a level of the row's own plus a factor for each type.
+
+    A type with no prior starts from the mean of the others.
+    """
+
+    def __init__(
+        self, rows: Iterable[Mapping[str, float]], priors: Mapping[str, float | None]
+    ) -> None:
+        known = [prior for prior in priors.values() if prior is not None]
+        self._fallback = fmean(known) if known else 0.0
+        self._priors = {name: prior for name, prior in priors.items() if prior is not None}
+        self._factors = dict(self._priors)
+        linked = [row for row in rows if len(row) > 1]
+        for _ in range(_PASSES if linked else 0):
+            self._refit(linked)
+        squares = sum(error**2 for row in linked for error in self._errors(row))
+        freedom = sum(len(row) - 1 for row in linked)
+        # How far a family's ratio between two types strays from the usual one.
+        self.sigma = sqrt((2 * squares + 3 * _PRIOR_SIGMA**2) / (freedom + 3))
+
+    def of(self, name: str) -> float:
+        return self._factors.get(name, self._fallback)
+
+    def level(self, row: Mapping[str, float]) -> float:
+        return sum(value - self.of(name) for name, value in row.items()) / len(row) if row else 0.0
+
+    def fill(self, row: Mapping[str, float], name: str) -> float:
+        """The row's value for a type: its own if it has one, or else the fitted one."""
+        return row[name] if name in row else self.level(row) + self.of(name)
+
+    def _errors(self, row: Mapping[str, float]) -> list[float]:
+        level = self.level(row)
+        return [value - level - self.of(name) for name, value in row.items()]
+
+    def _refit(self, rows: list[Mapping[str, float]]) -> None:
+        seen: dict[str, list[float]] = defaultdict(list)
+        for row in rows:
+            level = self.level(row)
+            for name, value in row.items():
+                seen[name].append(value - level)
+        for name, values in seen.items():
+            prior = _PRIOR_WEIGHT * self._priors.get(name, self._fallback)
+            self._factors[name] = (sum(values) + prior) / (len(values) + _PRIOR_WEIGHT)
+
+
+def speed_prior(device_type: str) -> float | None:
+    """From the data sheet alone: the geometric mean of arithmetic and bandwidth, damped."""
+    spec = None if "MIG" in device_type else find_gpu(device_type)
+    if spec is None:
+        return None
+    arithmetic = sqrt(spec.fp32_flop_per_s * spec.fp16_flop_per_s)
+    return _DAMPING * log(arithmetic / 4e13 * spec.bandwidth_bytes_per_s / 9e11) / 2
+
+
+def power_prior(device_type: str) -> float | None:
+    spec = None if "MIG" in device_type else find_gpu(device_type)
+    return log(spec.tdp_w) if spec else None

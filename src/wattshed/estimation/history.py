@@ -1,0 +1,96 @@
+"""What earlier jobs have shown. It is stored with the queue, and forgets the least recent first."""
+
+from math import log
+from typing import TypeVar
+
+from msgspec import Struct, field
+
+from wattshed.model.job import Job
+
+T = TypeVar("T")
+_MOST_FAMILIES, _MOST_TWINS, _MOST_RUNS = 500, 2000, 8
+# An old measurement counts for no more than this many windows, so that a change shows through.
+_MOST_WEIGHT = 12.0
+_NEWEST_SHARE = 0.3
+
+
+class Mark(Struct, frozen=True, array_like=True):
+    """A point of a power curve. `speed` is relative to that at the limit found."""
+
+    limit_w: float
+    speed: float
+    power_w: float
+    weight: float
+
+
+class Run(Struct, frozen=True, array_like=True):
+    """A job's whole run at the limit found, as it was or as it is set to be."""
+
+    job: int
+    type: str
+    seconds: float
+    gpus: int
+    expect_s: float | None
+
+
+class Lesson(Struct, frozen=True):
+    """What one attempt has shown, on one type of device and at the limit found."""
+
+    type: str
+    run_s: float | None = None
+    steps_per_s: float | None = None
+    power_w: float | None = None
+    marks: tuple[Mark, ...] = ()
+    peak_memory_bytes: int | None = None
+
+
+class Family(Struct, omit_defaults=True):
+    runs: list[Run] = field(default_factory=list)
+    # By type of device: the logarithms of steps a second and of watts, and the power curve.
+    speeds: dict[str, float] = field(default_factory=dict)
+    powers: dict[str, float] = field(default_factory=dict)
+    curves: dict[str, list[Mark]] = field(default_factory=dict)
+    peak_memory_bytes: int | None = None
+
+
+class History(Struct):
+    version: int = 1
+    families: dict[str, Family] = field(default_factory=dict)
+    # For each exact command, by type of device: the logarithm of one over its run time.
+    twins: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def record(self, job: Job, family_key: str, twin_key: str, lesson: Lesson) -> None:
+        family = _recent(self.families, family_key, Family(), _MOST_FAMILIES)
+        if lesson.run_s:
+            run = Run(job.id, lesson.type, lesson.run_s, job.needs.gpus, job.spec.expect_s)
+            family.runs = [*(each for each in family.runs if each.job != job.id), run][-_MOST_RUNS:]
+            _recent(self.twins, twin_key, {}, _MOST_TWINS)[lesson.type] = -log(lesson.run_s)
+        for values, value in ((family.speeds, lesson.steps_per_s), (family.powers, lesson.power_w)):
+            if value:
+                old = values.get(lesson.type, log(value))
+                values[lesson.type] = old + _NEWEST_SHARE * (log(value) - old)
+        if lesson.marks:
+            marks = {mark.limit_w: mark for mark in family.curves.get(lesson.type, ())}
+            marks |= {mark.limit_w: blend(marks.get(mark.limit_w), mark) for mark in lesson.marks}
+            family.curves[lesson.type] = [marks[limit] for limit in sorted(marks, reverse=True)]
+        if lesson.peak_memory_bytes:
+            family.peak_memory_bytes = max(family.peak_memory_bytes or 0, lesson.peak_memory_bytes)
+
+
+def blend(old: Mark | None, new: Mark) -> Mark:
+    if old is None:
+        return new
+    share = new.weight / (old.weight + new.weight)
+    return Mark(
+        new.limit_w,
+        old.speed + share * (new.speed - old.speed),
+        old.power_w + share * (new.power_w - old.power_w),
+        min(old.weight + new.weight, _MOST_WEIGHT),
+    )
+
+
+def _recent(table: dict[str, T], key: str, blank: T, most: int) -> T:
+    table[key] = value = table.pop(key, blank)
+    if len(table) > most:
+        del table[next(iter(table))]
+    return value

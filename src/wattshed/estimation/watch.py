@@ -1,0 +1,42 @@
+"""A running attempt's speed and remaining time, as they would be at the limit found."""
+
+from wattshed.estimation.rate import Rate
+from wattshed.model.sample import Progress, Sample
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.progress: Progress | None = None
+        self.rate = Rate()
+        self.at_s: float | None = None
+        # A clock that runs slow while a power limit slows the job, and what it read at `progress`.
+        self._clock_s = self._progress_clock_s = 0.0
+
+    def add(self, sample: Sample, relative_speed: float) -> None:
+        """`relative_speed` is that of the limit which was in force since the last sample."""
+        if self.at_s is not None:
+            self._clock_s += max(sample.at_s - self.at_s, 0.0) * relative_speed
+        self.at_s = sample.at_s
+        old, new = self.progress, sample.progress
+        if new is not None and new != old:
+            if old is not None and (old.source, old.total) != (new.source, new.total):
+                self.rate = Rate()  # The count may be in other units now.
+            self.progress = new
+            self._progress_clock_s = self._clock_s - (sample.at_s - new.at_s) * relative_speed
+            self.rate.add(self._progress_clock_s, new.done)
+
+    @property
+    def remaining_s(self) -> float | None:
+        """From the last sample. Below zero, the job should have ended by now."""
+        progress, per_s = self.progress, self.rate.per_s
+        if progress is None or not progress.total or not per_s:
+            return None
+        return (progress.total - progress.done) / per_s - (self._clock_s - self._progress_clock_s)
+
+    @property
+    def whole_s(self) -> float | None:
+        """For all of the job's steps, without its start-up."""
+        per_s = self.rate.per_s
+        return (
+            self.progress.total / per_s if self.progress and self.progress.total and per_s else None
+        )

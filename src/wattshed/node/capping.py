@@ -1,0 +1,54 @@
+"""A job's power limit, held under leases by its supervisor."""
+
+import os
+from collections.abc import Collection
+
+from wattshed.hardware.knobs.client import Knobs
+from wattshed.hardware.knobs.knob import KnobError
+from wattshed.host.processes import Process, read_process
+from wattshed.model.readings import GpuReading
+
+_KNOB = "limit_w"
+
+
+class Cap:
+    """`wanted_w` may be set from any thread. The rest is for the observer's alone."""
+
+    def __init__(self, gpus: tuple[str, ...], ignored_processes: Collection[str]) -> None:
+        self.wanted_w: float | None = None
+        self.limit_w: float | None = None
+        self.fault: str | None = None
+        self._gpus = gpus
+        self._ignored = ignored_processes
+        self._knobs = Knobs()
+
+    def apply(self) -> None:
+        wanted_w = None if self.fault else self.wanted_w
+        if wanted_w == self.limit_w:
+            return
+        try:
+            for gpu in self._gpus if wanted_w is not None else ():
+                self._knobs.set(gpu, _KNOB, wanted_w or 0.0)
+        except KnobError as error:
+            self.fault, wanted_w = str(error), None
+        if wanted_w is None:
+            self._knobs.restore()
+        self.limit_w = wanted_w
+
+    def yield_to_outsiders(self, gpus: Collection[GpuReading], own: Collection[Process]) -> None:
+        """Someone else's process on the card is never slowed. `own` was listed after `gpus`."""
+        pids = {process.pid for process in own}
+        for process in (each for gpu in gpus for each in gpu.processes or ()):
+            known = process.name and os.path.basename(process.name) not in self._ignored
+            if (
+                known
+                and not process.graphics
+                and process.pid not in pids
+                and read_process(process.pid)
+            ):
+                self.fault = (
+                    f"{process.name} (pid {process.pid}) is on its GPU from outside the queue."
+                )
+
+    def release(self) -> None:
+        self._knobs.release()

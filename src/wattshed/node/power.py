@@ -1,0 +1,92 @@
+"""Which power limits this node's queue may set, and the limits that it found."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from wattshed.hardware.knobs.client import can_control, restore_orphans
+from wattshed.hardware.knobs.knob import KnobError
+from wattshed.hardware.knobs.leases import read_lease
+from wattshed.model.readings import GpuReading, Reading
+
+_KNOB = "limit_w"
+_ASK_AGAIN_S = 60.0
+_STEP_W = 25.0
+_MOST_STEPS = 12
+logger = logging.getLogger(__name__)
+
+
+class PowerRange(Struct, frozen=True):
+    found_w: float | None = None
+    idle_w: float | None = None
+    limits_w: tuple[float, ...] = ()
+
+
+class PowerSurvey:
+    def __init__(self) -> None:
+        # By GPU: why the queue may not set its limit, or None where it may.
+        self.faults: dict[str, str | None] = {}
+        self._asked_at_s = 0.0
+        self._found_w: dict[str, float | None] = {}
+        self._idle_w: dict[str, float] = {}
+
+    async def restore_orphans(self) -> None:
+        for outcome in await asyncio.to_thread(restore_orphans):
+            if outcome.outcome != "held":
+                logger.warning("%s", outcome.message)
+
+    async def check_permission(self, gpus: Collection[GpuReading], again: bool = False) -> None:
+        """Asking writes a card's own limit back to it, so `gpus` holds no outsider's."""
+        again = again or time.monotonic() > self._asked_at_s + _ASK_AGAIN_S
+        for gpu in gpus:
+            if _tunable(gpu) and (gpu.id not in self.faults or (again and self.faults[gpu.id])):
+                self._asked_at_s = time.monotonic()
+                self.faults[gpu.id] = await asyncio.to_thread(can_control, gpu.id)
+
+    def ranges(
+        self, reading: Reading, held: Collection[str], control: bool
+    ) -> dict[str, PowerRange]:
+        for gpu in reading.gpus:
+            if gpu.id not in held or gpu.id not in self._found_w:
+                self._found_w[gpu.id] = _found_w(gpu)
+            if gpu.id not in held and gpu.power_w is not None and not gpu.processes:
+                # Coarsely, so that a flickering reading does not keep changing the node.
+                idle_w = 5.0 * round(gpu.power_w / 5)
+                self._idle_w[gpu.id] = min(idle_w, self._idle_w.get(gpu.id, idle_w))
+        return {gpu.id: self._range(gpu, control) for gpu in reading.gpus}
+
+    def _range(self, gpu: GpuReading, control: bool) -> PowerRange:
+        found_w, allowed = self._found_w[gpu.id], control and self.faults.get(gpu.id, "") is None
+        limits_w = (
+            ladder(found_w, gpu.min_limit_w) if allowed and found_w and gpu.min_limit_w else ()
+        )
+        return PowerRange(found_w, self._idle_w.get(gpu.id), limits_w)
+
+
+def ladder(found_w: float, least_w: float) -> tuple[float, ...]:
+    """Round limits from the one found down to the least, or none where there is no room."""
+    step_w = _STEP_W if found_w >= 6 * _STEP_W else 10.0 if found_w > 80 else 5.0
+    step_w *= -(-(found_w - least_w) // (step_w * _MOST_STEPS)) or 1
+    rungs = (step_w * number for number in range(int(found_w // step_w), 0, -1))
+    between = [rung for rung in rungs if least_w < rung < found_w - step_w / 4]
+    return (found_w, *between, least_w) if least_w < found_w else ()
+
+
+def _tunable(gpu: GpuReading) -> bool:
+    """A board's limit is shared by its slices or dies, so the queue leaves those alone."""
+    whole = gpu.id == gpu.board_id and not gpu.apportioned
+    return whole and not gpu.fault and (gpu.min_limit_w or float("inf")) < (gpu.limit_w or 0.0)
+
+
+def _found_w(gpu: GpuReading) -> float | None:
+    """Under a lease, the card's own limit is a cap. A slice has no limit of its own."""
+    if gpu.apportioned:
+        return None
+    try:
+        lease = read_lease(gpu.board_id, _KNOB)
+    except KnobError:
+        lease = None
+    return float(lease.found[_KNOB]) if lease else gpu.limit_w

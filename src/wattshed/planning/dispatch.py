@@ -1,0 +1,151 @@
+"""From an order of jobs to a plan: what starts now, on which devices, and why."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from wattshed.model.cluster import Site
+from wattshed.model.job import Needs
+from wattshed.model.plan import Choice, Demand, Plan, Slot, Snapshot
+from wattshed.planning.forecast import book_blocked
+from wattshed.planning.limits import pressure_of, review_limits
+from wattshed.planning.offers import cheapest, offers
+from wattshed.planning.order import interleave, shortest_first, urgency
+from wattshed.planning.patience import latest_end_s
+from wattshed.planning.preemption import Preemption
+from wattshed.planning.room import Room
+from wattshed.planning.timetable import Timetable
+
+FOR_ROOM = "a device is being kept free for urgent jobs, which have been arriving"
+FOR_BETTER = "it passes up a free device for one that suits it better"
+_SEARCHED = "the search found no better schedule with it elsewhere"
+_CHEAPEST = "its cheapest place in lateness, turnaround and energy"
+_SOONEST = "with no estimate of its speed, it takes the fastest device that is free first"
+_IMPATIENT = "waiting for a better device would cost more than its maximum slowdown"
+
+
+class Dispatch:
+    """Follows a search's choices where it has them, and places the other jobs one by one."""
+
+    def __init__(self, snapshot: Snapshot, timetable: Timetable, choices: Sequence[Choice]) -> None:
+        self._snapshot = snapshot
+        self._now_s = snapshot.now_s
+        self._timetable = timetable
+        self._room = Room(snapshot, timetable)
+        self._demands = {demand.job: demand for demand in snapshot.waiting}
+        self._choices = {each.job: each for each in choices if each.job in self._demands}
+        self._promises_s = dict(snapshot.previous.promises_s)
+        # The jobs that go on waiting, and where.
+        self._later: dict[int, Slot | Choice] = {}
+        self._review_at_s: list[float] = []
+        self._idle_sites: dict[Needs, list[Site]] = {}
+        self._thorough = snapshot.forecast or any(h.demand.restartable for h in snapshot.running)
+
+    def plan(self, revision: int, seed: int) -> Plan:
+        snapshot, timetable = self._snapshot, self._timetable
+        for demand in self._in_order():
+            if not self._thorough and not timetable.idle_until and demand.job not in self._choices:
+                continue
+            self._place(demand)
+        ends_s = {job: each.end_s for job, each in self._later.items()}
+        preemption = Preemption(snapshot, ends_s, set(timetable.idle_until))
+        book_blocked(timetable, snapshot)
+        started = {slot.job for slot in timetable.slots if slot.start_s <= self._now_s}
+        waiting = self._demands.keys() - started
+        pressure = pressure_of(snapshot, list(self._later.values()))
+        return Plan(
+            self._now_s,
+            tuple(timetable.slots),
+            review_limits(snapshot, pressure, seed),
+            tuple(preemption.jobs),
+            min(self._review_at_s + preemption.review_at_s, default=None),
+            tuple(choice for job, choice in self._choices.items() if job in waiting),
+            {job: end_s for job, end_s in self._promises_s.items() if job in waiting},
+            pressure,
+            revision,
+        )
+
+    def _in_order(self) -> list[Demand]:
+        """Jobs that the search starts now come first: a free device that they leave is spare."""
+        rest = [demand for job, demand in self._demands.items() if job not in self._choices]
+        unknown = [demand for demand in rest if demand.profile is None]
+        unknown.sort(key=lambda demand: urgency(demand, self._now_s))
+        known = shortest_first([demand for demand in rest if demand.profile])
+        chosen = map(self._demands.__getitem__, self._choices)
+        return list(interleave(interleave(chosen, known, self._now_s), unknown, self._now_s))
+
+    def _place(self, demand: Demand) -> None:
+        planned = self._planned(demand)
+        if planned is None:
+            return
+        if isinstance(planned, Choice) or planned.start_s > self._now_s:
+            planned = self._instead_of_waiting(demand, planned)
+        if isinstance(planned, Slot) and planned.start_s <= self._now_s:
+            planned = self._unless_it_takes_the_room(demand, planned)
+        if isinstance(planned, Slot):
+            self._timetable.book(demand, planned)
+        if isinstance(planned, Choice) or planned.start_s > self._now_s:
+            self._later[demand.job] = planned
+        else:
+            self._idle_sites.clear()
+
+    def _planned(self, demand: Demand) -> Slot | Choice | None:
+        """The job's slot, or just its choice where that is behind others and needs no booking."""
+        timetable, choice = self._timetable, self._choices.get(demand.job)
+        pool = timetable.cluster.pool_of.get(choice.device) if choice else None
+        if choice and pool:
+            busy = timetable.idle_until.keys().isdisjoint(pool.devices)
+            if busy and not self._thorough and not demand.needs.mem_bytes:
+                return choice
+            fits = pool in timetable.cluster.sites_for(demand.needs)
+            if slot := timetable.offer(demand, pool, choice.limit_w) if fits else None:
+                return replace(slot, why=_SEARCHED)
+        slot = cheapest(offers(timetable, demand, timetable.shortlist(demand)))
+        return slot and replace(slot, why=_CHEAPEST if demand.profile else _SOONEST)
+
+    def _instead_of_waiting(self, demand: Demand, planned: Slot | Choice) -> Slot | Choice:
+        """A job waits beside a free device only if it still ends within its slowdown."""
+        if not self._timetable.idle_until or demand.goal == "energy":
+            return planned
+        now = [
+            offer
+            for offer in offers(self._timetable, demand, self._idle_sites_for(demand.needs))
+            if offer[1].start_s <= self._now_s
+        ]
+        if not now:
+            return planned
+        run_s = min(slot.end_s for _, slot in now) - self._now_s
+        bound_s = latest_end_s(demand, self._now_s, run_s)
+        promise_s = min(bound_s, self._promises_s.get(demand.job, bound_s))
+        if planned.end_s > max(promise_s, self._now_s + run_s):
+            return replace(cheapest(now) or now[0][1], why=_IMPATIENT)
+        self._promises_s[demand.job] = promise_s
+        # If the job ahead overruns, look again while this one can still keep its promise.
+        latest_s = max(promise_s - (planned.end_s - planned.start_s), planned.start_s)
+        self._review_at_s.append(max(latest_s, self._now_s + 0.02 * run_s) + 1e-3)
+        return replace(planned, why=FOR_BETTER) if isinstance(planned, Slot) else planned
+
+    def _unless_it_takes_the_room(self, demand: Demand, slot: Slot) -> Slot | Choice:
+        until_s = self._room.held_until_s(demand, slot)
+        if until_s is None:
+            return slot
+        self._review_at_s.append(until_s)
+        self._promises_s.pop(demand.job, None)
+        busy_s = (at_s for at_s in self._timetable.free_at.values() if at_s > self._now_s)
+        delay_s = min(until_s, *busy_s, until_s) - self._now_s
+        start_s, end_s = slot.start_s + delay_s, slot.end_s + delay_s
+        self._timetable.slots.append(replace(slot, start_s=start_s, end_s=end_s, why=FOR_ROOM))
+        return Choice(demand.job, slot.devices[0], slot.limit_w, start_s, end_s)
+
+    def _idle_sites_for(self, needs: Needs) -> list[Site]:
+        """One of each kind, where the host's resources cannot tell them apart."""
+        if needs not in self._idle_sites:
+            sites = self._timetable.idle_sites(needs)
+            if not (needs.cpus or needs.mem_bytes):
+                spare = sorted(sites, key=self._is_booked)
+                sites = list({site.kind: site for site in reversed(spare)}.values())
+            self._idle_sites[needs] = sites
+        return self._idle_sites[needs]
+
+    def _is_booked(self, site: Site) -> bool:
+        return self._timetable.free_times(site)[0] > self._now_s

@@ -1,0 +1,244 @@
+"""A snapshot as the arrays that the kernel searches, and its answer as choices."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from wattshed.model.cluster import Site
+from wattshed.model.device import Device
+from wattshed.model.plan import Choice, Demand, Snapshot
+from wattshed.planning import prices
+from wattshed.planning.kernel import Floats, Problem, Schedule
+from wattshed.planning.order import Ageing
+from wattshed.planning.runs import curve_on, limit_of, usable_points
+from wattshed.planning.timetable import Timetable
+
+_MOST_MODES = 8
+_MOST_PRIORITY_STEPS = 3
+_TIE = 1e-7
+
+
+class Lane(NamedTuple):
+    pool: Site
+    devices: Sequence[str]  # the first to fall free first
+
+
+class Mode(NamedTuple):
+    """A power limit, with its time and cost for each unit of work."""
+
+    limit_w: float | None
+    seconds: float
+    cost: float
+    sigma: float
+
+
+class Modes(NamedTuple):
+    """A job's modes on each kind of device, and the same as arrays."""
+
+    by_kind: list[list[Mode]]
+    runs: Floats
+    counts: list[int]
+
+
+class Encoding:
+    """`demands` are those that the search can place: each fits a pool and has a curve for it."""
+
+    def __init__(self, snapshot: Snapshot, timetable: Timetable, demands: Sequence[Demand]) -> None:
+        self._snapshot = snapshot
+        self._timetable = timetable
+        self._lanes = _lanes(timetable, demands)
+        samples = {lane.pool.kind: lane.pool.sorts[0] for lane in self._lanes}
+        self._samples = list(samples.values())
+        self._kinds = np.array(
+            [list(samples).index(lane.pool.kind) for lane in self._lanes], np.int64
+        )
+        self._known_modes: dict[Hashable, Modes] = {}
+        modes = list(map(self._modes_of, demands))
+        counts = np.array([each.counts for each in modes], np.int64)
+        allowed = self._fits(demands) & (counts[:, self._kinds] > 0)
+        kept = np.flatnonzero(allowed.any(axis=1)).tolist()
+        self.demands = [demands[index] for index in kept]
+        self._modes = [modes[index] for index in kept]
+        self.ageing = Ageing(self.demands)
+        work = np.array([demand.work for demand in demands])[:, None, None, None] ** [1, 1, 2]
+        self.problem = Problem(
+            self._jobs(),
+            (np.array([each.runs for each in modes]) * work)[kept],
+            counts[kept],
+            np.ascontiguousarray(allowed[kept]),
+            self._kinds,
+            np.array([len(lane.devices) for lane in self._lanes], np.int64),
+            self._free(),
+            np.arange(len(self._lanes)) * _TIE * self.ageing.typical_s,
+            prices.MISS * self.ageing.typical_s,
+        )
+
+    def hints(self, choices: Iterable[Choice]) -> tuple[list[int], NDArray[np.bool_]]:
+        """The jobs that have an earlier choice, in its order, and the lanes of its pool."""
+        index_of = {demand.job: index for index, demand in enumerate(self.demands)}
+        numbers = {lane.pool: number for number, lane in enumerate(self._lanes)}
+        wanted, order = np.full(len(self.demands), -1), []
+        for choice in choices:
+            pool = self._snapshot.cluster.pool_of.get(choice.device)
+            if choice.job in index_of and pool in numbers:
+                wanted[index_of[choice.job]] = numbers[pool]
+                order.append(index_of[choice.job])
+        pools = np.array([numbers[lane.pool] for lane in self._lanes])
+        return order, (wanted[:, None] == pools) & self.problem.allowed
+
+    def choices(self, schedule: Schedule) -> list[Choice]:
+        now_s, placed = self._snapshot.now_s, []
+        starts, modes = schedule.starts.tolist(), schedule.modes.tolist()
+        for lane in np.flatnonzero(schedule.lengths).tolist():
+            kind, device, latest_s = self._kinds[lane], self._lanes[lane].devices[0], 0.0
+            for job in schedule.sequences[lane, : schedule.lengths[lane]].tolist():
+                demand, mode = self.demands[job], self._modes[job].by_kind[kind][modes[job]]
+                start_s = now_s + starts[job]
+                end_s = start_s + demand.work * mode.seconds
+                # A job that fills a gap may start before the one ahead of it in its lane.
+                latest_s = max(latest_s, start_s)
+                placed.append(
+                    (latest_s, demand, Choice(demand.job, device, mode.limit_w, start_s, end_s))
+                )
+        placed.sort(key=lambda each: each[0])
+        return _oldest_first([(demand, choice) for _, demand, choice in placed])
+
+    def _fits(self, demands: Sequence[Demand]) -> NDArray[np.bool_]:
+        rows = {}
+        for needs in {demand.needs for demand in demands}:
+            sites = set(self._snapshot.cluster.sites_for(needs))
+            rows[needs] = [lane.pool in sites for lane in self._lanes]
+        arrays = {needs: np.array(row, np.bool_) for needs, row in rows.items()}
+        return np.array([arrays[demand.needs] for demand in demands])
+
+    def _modes_of(self, demand: Demand) -> Modes:
+        curves = demand.profile.curves if demand.profile else None
+        key = id(curves), demand.goal, demand.max_slowdown, demand.needs.device_count
+        if key not in self._known_modes:
+            by_kind = [_modes_on(demand, device) for device in self._samples]
+            runs = np.zeros((len(by_kind), _MOST_MODES, 3))
+            for kind, modes in enumerate(by_kind):
+                for number, mode in enumerate(modes):
+                    runs[kind, number] = mode.seconds, mode.cost, (mode.sigma * mode.seconds) ** 2
+            self._known_modes[key] = Modes(by_kind, runs, list(map(len, by_kind)))
+        return self._known_modes[key]
+
+    def _jobs(self) -> Floats:
+        now_s, promises_s, ageing = (
+            self._snapshot.now_s,
+            self._snapshot.previous.promises_s,
+            self.ageing,
+        )
+        priorities = sorted({demand.priority for demand in self.demands}, reverse=True)
+        weights = {
+            priority: prices.PRIORITY_DISCOUNT ** min(step, _MOST_PRIORITY_STEPS)
+            for step, priority in enumerate(priorities)
+        }
+        rows = [
+            (
+                demand.needs.device_count,
+                np.inf if demand.deadline_s is None else demand.deadline_s - now_s,
+                promises_s.get(demand.job, np.inf) - now_s,
+                weights[demand.priority],
+                ageing.gain(demand) * ageing.size_s(demand),
+            )
+            for demand in self.demands
+        ]
+        return np.array(rows, np.float64).reshape(-1, 5)
+
+    def _free(self) -> Floats:
+        now_s, free_at = self._snapshot.now_s, self._timetable.free_at
+        sigmas = {id: h.sigma for h in self._snapshot.running if h.sigma for id in h.devices}
+        free = np.zeros(
+            (len(self._lanes), 2, max((len(each.devices) for each in self._lanes), default=1))
+        )
+        for number, lane in enumerate(self._lanes):
+            for place, device in enumerate(lane.devices):
+                free[number, 0, place] = wait_s = free_at[device] - now_s
+                if device in sigmas:
+                    free[number, 1, place] = (sigmas[device] * wait_s) ** 2
+        return free
+
+
+def _lanes(timetable: Timetable, demands: Sequence[Demand]) -> list[Lane]:
+    """Whole pools if a job needs several devices, else single devices, which are quicker to cost.
+
+    Of each kind, only as many as the jobs could use: the first to fall free, then the fullest.
+    """
+    counts: dict[Hashable, int] = defaultdict(int)
+    for demand in demands:
+        counts[demand.needs] += 1
+    whole = any(demand.needs.device_count > 1 for demand in demands)
+    wanted: dict[Site, tuple[float, int]] = {}
+    for needs in dict.fromkeys(demand.needs for demand in demands):
+        ranked: dict[str, list[tuple[float, int, Site]]] = defaultdict(list)
+        for site in timetable.cluster.sites_for(needs):
+            if timetable.cluster.pool_of[site.devices[0]] is site:
+                free_s = timetable.free_times(site)
+                idle = bisect_right(free_s, timetable.now_s)
+                ranked[site.kind].append((free_s[needs.device_count - 1], idle, site))
+        for sites in ranked.values():
+            sites.sort(key=lambda each: each[:2])
+            wanted |= {site: (0.0, idle) for _, idle, site in sites[: len(demands)]}
+    lanes = []
+    for pool in sorted(wanted, key=wanted.__getitem__):
+        devices = sorted(pool.devices, key=timetable.free_at.__getitem__)
+        lanes += (
+            [Lane(pool, devices)] if whole else [Lane(pool, [id]) for id in devices[: len(demands)]]
+        )
+    return lanes if whole else _first_free(timetable, lanes, len(demands), len(counts))
+
+
+def _first_free(timetable: Timetable, lanes: list[Lane], jobs: int, shapes: int) -> list[Lane]:
+    if shapes > 1:  # A job may be tied to a node whose devices are not among the first.
+        return lanes
+    taken: dict[str, int] = defaultdict(int)
+    kept = []
+    for lane in sorted(lanes, key=lambda lane: timetable.free_at[lane.devices[0]]):
+        taken[lane.pool.kind] += 1
+        if taken[lane.pool.kind] <= jobs:
+            kept.append(lane)
+    return kept
+
+
+def _modes_on(demand: Demand, device: Device) -> list[Mode]:
+    """The cheapest mode, then those that are faster. A slower and dearer one is never of use."""
+    curve = curve_on(demand, device)
+    if curve is None:
+        return []
+    modes = [
+        Mode(
+            limit_of(p, curve),
+            1 / p.speed,
+            prices.running_rate(demand, p, device) / p.speed,
+            curve.sigma,
+        )
+        for p in usable_points(curve, device, demand.max_slowdown)
+    ]
+    kept: list[Mode] = []
+    for mode in sorted(modes, key=lambda mode: mode.seconds + mode.cost):
+        if not kept or mode.seconds < kept[-1].seconds:
+            kept.append(mode)
+    return kept if len(kept) <= _MOST_MODES else [*kept[: _MOST_MODES - 1], kept[-1]]
+
+
+def _oldest_first(placed: list[tuple[Demand, Choice]]) -> list[Choice]:
+    """Let jobs that differ in nothing but age take their places in the order that they came."""
+    places: dict[Hashable, list[int]] = defaultdict(list)
+    for place, (demand, _) in enumerate(placed):
+        curves = id(demand.profile.curves) if demand.profile else None
+        sameness = curves, demand.work, demand.needs, demand.deadline_s, demand.priority
+        places[*sameness, demand.goal, demand.max_slowdown].append(place)
+    choices = [choice for _, choice in placed]
+    for equals in places.values():
+        if len(equals) > 1:
+            for place, job in zip(
+                equals, sorted(choices[place].job for place in equals), strict=True
+            ):
+                choices[place] = replace(choices[place], job=job)
+    return choices

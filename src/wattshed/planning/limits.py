@@ -1,0 +1,78 @@
+"""New power limits for running jobs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from wattshed.model.cluster import Site
+from wattshed.model.device import Device
+from wattshed.model.plan import Choice, Holding, Slot, Snapshot
+from wattshed.model.profile import Point
+from wattshed.planning import prices
+from wattshed.planning.offers import lateness_cost
+from wattshed.planning.runs import curve_on, limit_of, point_at, usable_points
+
+# In a large cluster each plan looks at this many running jobs, and the next plan at others.
+_REVIEWED = 32
+# A limit is left alone for a gain of less than this share of the cost.
+_WORTH_CHANGING = 0.002
+# About the most by which raising the limits ahead of a job could shorten its wait.
+_MOST_GAINED = 0.1
+
+
+def pressure_of(snapshot: Snapshot, later: Sequence[Slot | Choice]) -> dict[str, float]:
+    """Where hurrying the running jobs could save the deadline of one that waits behind them."""
+    deadlines_s = {demand.job: demand.deadline_s for demand in snapshot.waiting}
+    by_pool: dict[Site, float] = defaultdict(float)
+    for each in later:
+        device = each.device if isinstance(each, Choice) else each.devices[0]
+        if pool := snapshot.cluster.pool_of.get(device):
+            late_s = each.end_s - (deadlines_s[each.job] or float("inf"))
+            if 0 < late_s < _MOST_GAINED * (each.start_s - snapshot.now_s):
+                by_pool[pool] += prices.LATENESS / len(pool.devices)
+    return {device: pressure for pool, pressure in by_pool.items() for device in pool.devices}
+
+
+def review_limits(
+    snapshot: Snapshot, pressure: Mapping[str, float], seed: int
+) -> dict[int, float | None]:
+    adjustable = [each for each in snapshot.running if each.allowance_s is not None]
+    stride = -(-len(adjustable) // _REVIEWED) or 1
+    limits_w = {}
+    for holding in adjustable[seed % stride :: stride]:
+        if device := snapshot.cluster.devices.get(holding.devices[0]):
+            limit_w = best_limit(holding, device, snapshot.now_s, pressure)
+            if limit_w != holding.limit_w:
+                limits_w[holding.demand.job] = limit_w
+    return limits_w
+
+
+def best_limit(
+    holding: Holding,
+    device: Device,
+    now_s: float,
+    pressure: Mapping[str, float],
+) -> float | None:
+    """The cheapest limit that could be kept to the job's end within its allowance."""
+    demand = holding.demand
+    curve = curve_on(demand, device)
+    if curve is None or holding.allowance_s is None:
+        return holding.limit_w
+    default, present = curve.points[0], point_at(curve, holding.limit_w)
+    since_s = now_s - holding.at_s
+    # An estimate that has run out says only that some work is left.
+    work = max(demand.work - since_s * present.speed, curve.sigma * since_s * present.speed, 1e-9)
+    allowance_s = holding.allowance_s - since_s * (1 - present.speed / default.speed)
+    # Time saved up so far is spread over the rest, which may be longer than it seems.
+    saved = allowance_s / (work / default.speed) - demand.max_slowdown
+    slowdown = demand.max_slowdown + (saved / (1 + 2 * curve.sigma) if saved > 0 else saved)
+    time_price = 1 + pressure.get(device.id, 0.0) * demand.needs.device_count
+
+    def cost(point: Point) -> float:
+        run_s = work / point.speed
+        rate = time_price + prices.running_rate(demand, point, device)
+        staying = _WORTH_CHANGING if point is present else 0.0
+        return rate * run_s * (1 - staying) + lateness_cost(
+            demand, now_s + run_s, curve.sigma * run_s
+        )
+
+    return limit_of(min(usable_points(curve, device, max(slowdown, 0.0)), key=cost), curve)

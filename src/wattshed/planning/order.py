@@ -1,0 +1,74 @@
+"""The order in which waiting jobs are offered devices."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+
+from wattshed.model.plan import Demand
+from wattshed.planning import prices
+from wattshed.planning.runs import shortest_run_s
+
+# A job without a deadline yields to those with one for this long, and then to none.
+_YIELDS_FOR_S = 86400.0
+_BRIEF_S = 60.0
+
+
+def urgency(demand: Demand, now_s: float) -> tuple[int, float, float, int]:
+    """A key that needs no estimate: priority, then deadline, then age."""
+    deadline_s = demand.deadline_s
+    if deadline_s is None:
+        deadline_s = float("-inf" if now_s - demand.submitted_at_s > _YIELDS_FOR_S else "inf")
+    return -demand.priority, deadline_s, demand.submitted_at_s, demand.job
+
+
+class Ageing:
+    """Short jobs go first, but a job gains on them for as long as newer ones keep coming."""
+
+    def __init__(self, demands: Sequence[Demand]) -> None:
+        self.run_s = {demand.job: _ranked_run_s(demand) for demand in demands}
+        self.typical_s = median(self.run_s.values()) if demands else 1.0
+        self._newest_s = max((demand.submitted_at_s for demand in demands), default=0.0)
+
+    def size_s(self, demand: Demand) -> float:
+        return self.run_s[demand.job] * demand.needs.device_count
+
+    def gain(self, demand: Demand) -> float:
+        """What age adds to a job's claim, which starts as one over its size."""
+        overtaken = (self._newest_s - demand.submitted_at_s) / self.typical_s / prices.PATIENCE
+        return overtaken * overtaken / self.typical_s
+
+
+def is_brief(demand: Demand) -> bool:
+    """Reordering such jobs would surprise their owner, who gave no estimate, and gain little."""
+    profile = demand.profile
+    return profile is not None and profile.basis == "history" and shortest_run_s(demand) < _BRIEF_S
+
+
+def _ranked_run_s(demand: Demand) -> float:
+    return _BRIEF_S if is_brief(demand) else max(shortest_run_s(demand), 1e-3)
+
+
+def shortest_first(demands: Sequence[Demand]) -> list[Demand]:
+    """For jobs with estimates: priority, then deadline, then the shortest, with ageing."""
+    ageing = Ageing(demands)
+    return sorted(
+        demands,
+        key=lambda demand: (
+            -demand.priority,
+            demand.deadline_s or float("inf"),
+            -1 / ageing.run_s[demand.job] - ageing.gain(demand),
+            demand.job,
+        ),
+    )
+
+
+def interleave(
+    ordered: Iterable[Demand], others: Iterable[Demand], now_s: float
+) -> Iterator[Demand]:
+    """Keep both orders, and let each of `others` in ahead of the first job that is less urgent."""
+    pending = deque(others)
+    for demand in ordered:
+        while pending and urgency(pending[0], now_s) < urgency(demand, now_s):
+            yield pending.popleft()
+        yield demand
+    yield from pending

@@ -1,0 +1,122 @@
+"""The coming schedule as a timeline, and one job's place in it in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wattshed.model.deadlines import format_near, from_iso
+from wattshed.model.text import counted, shorten
+from wattshed.model.type_names import short_type
+from wattshed.model.units import UNKNOWN, format_duration, format_energy, format_power
+from wattshed.report.jobs import BASES, format_devices, format_when
+from wattshed.report.table import render_fields, render_table
+
+View = Mapping[str, Any]
+_MOST_ROWS = 40
+_NO_ESTIMATE = "none: give --expect, or let a job like it run first"
+_LEGEND = "= running   - planned   ! late   ? end unknown.   Times and joules are estimates."
+
+
+def timeline(plan: View, width: int) -> str:
+    now_s, slots = from_iso(plan["at"]), plan["slots"]
+    span_s = max([1.0, *(from_iso(t) - now_s for s in slots for t in (s["start"], s["end"]) if t)])
+    if any(slot["start"] and not slot["end"] for slot in slots):
+        span_s *= 1.2
+    names = [f"{each['label']} {short_type(each['type'])}" for each in plan["devices"]]
+    names = [shorten(name.removesuffix(" CPU"), 24) for name in names]
+    columns = max(width - max(map(len, names), default=0) - 2, 30)
+    rows = [
+        (name, _lane([s for s in slots if device["id"] in s["devices"]], now_s, span_s, columns))
+        for name, device in zip(names, plan["devices"], strict=True)
+    ]
+    axis = _axis(now_s, span_s, columns) if any(slot["end"] for slot in slots) else "now"
+    parts = [render_table(("", axis), rows), _slot_table(slots[:_MOST_ROWS], now_s, width)]
+    footer = [f"... and {len(slots) - _MOST_ROWS:,} more. See --json."] * (len(slots) > _MOST_ROWS)
+    if unplanned := plan["unplanned"]:
+        footer.append(f"{counted(len(unplanned), 'job')} held, blocked or too far back to place.")
+    return "\n\n".join([*parts, "\n".join([*footer, _LEGEND])])
+
+
+def explanation(explained: View, now_s: float) -> str:
+    job, slot = explained["job"], explained["slot"]
+    behind = ", ".join(map(str, explained["behind"][-10:]))
+    place = slot or job
+    fields = [
+        ("job", f"{job['id']}  {job['name']}"),
+        ("state", job["state"] + (f": {job['reason']}" if job["reason"] else "")),
+        ("behind", behind and f"job {behind}"),
+        ("devices", place["devices"] and _place(place)),
+        ("why there", explained["why"]),
+        ("should start", slot and format_when(slot["start"], now_s, "unknown")),
+        ("should end", None if job["ended_at"] else format_when(job["eta"], now_s, "unknown")),
+        ("deadline", job["deadline"] and format_when(job["deadline"], now_s)),
+        ("estimate", None if job["ended_at"] else BASES.get(job["estimate_source"], _NO_ESTIMATE)),
+    ]
+    parts = [render_fields(fields)]
+    if explained["alternatives"]:
+        heading = "Its choices" if slot else "What it would take from now on an idle device"
+        parts.append(f"{heading} (estimated):\n{_choices(explained['alternatives'], now_s)}")
+    if explained["refused"]:
+        rows = [(format_devices(each), each["why"]) for each in explained["refused"]]
+        parts.append(render_table(("NOT OPEN TO IT", "WHY"), rows))
+    return "\n\n".join(parts)
+
+
+def _lane(slots: Sequence[View], now_s: float, span_s: float, columns: int) -> str:
+    def column(instant: str) -> int:
+        return max(round((from_iso(instant) - now_s) / span_s * (columns - 1)), 0)
+
+    lane = ""
+    for slot in (each for each in slots if each["start"]):
+        lane = lane.ljust(column(slot["start"]))
+        length = (column(slot["end"]) if slot["end"] else columns) - len(lane)
+        running = slot["state"] == "running"
+        fill = "?" if not slot["end"] else "!" if slot["late_s"] else "=" if running else "-"
+        label = f"|{slot['job']}"
+        lane += (label if len(label) <= length else "|").ljust(length, fill)[: max(length, 0)]
+    return lane
+
+
+def _axis(now_s: float, span_s: float, columns: int) -> str:
+    axis = ""
+    for quarter in range(4):
+        at_s = now_s + span_s * quarter / 4
+        label = f"|{format_near(at_s, now_s)}" if quarter else "|now"
+        if len(axis) <= (start := round((columns - 1) * quarter / 4)) <= columns - len(label):
+            axis = axis.ljust(start) + label
+    return axis
+
+
+def _slot_table(slots: Sequence[View], now_s: float, width: int) -> str:
+    header = ("ID", "DEVICE", "START", "END", "LIMIT", "ENERGY", "DEADLINE", "NAME")
+    rows = [
+        (str(slot["job"]), ",".join(slot["device_labels"]), *_figures(slot, now_s), slot["name"])
+        for slot in slots
+    ]
+    return render_table(header, rows, right=("ID", "LIMIT", "ENERGY"), width=width)
+
+
+def _choices(slots: Sequence[View], now_s: float) -> str:
+    header = ("DEVICE", "RUNS FOR", "START", "END", "LIMIT", "ENERGY", "DEADLINE")
+    rows = [
+        (format_devices(slot), format_duration(slot["seconds"]), *_figures(slot, now_s))
+        for slot in slots
+    ]
+    return render_table(header, rows, right=("RUNS FOR", "LIMIT", "ENERGY"))
+
+
+def _figures(slot: View, now_s: float) -> tuple[str, ...]:
+    deadline = format_when(slot["deadline"], now_s)
+    if slot["late_s"]:
+        deadline = f"{format_duration(slot['late_s'])} late"
+    return (
+        format_when(slot["start"], now_s, "?"),
+        format_when(slot["end"], now_s, "?"),
+        format_power(slot["limit_w"]) if slot["limit_w"] else UNKNOWN,
+        format_energy(slot["energy_j"]),
+        deadline,
+    )
+
+
+def _place(place: View) -> str:
+    limit = f" at {format_power(place['limit_w'])}" if place["limit_w"] else ""
+    return f"{format_devices(place)} on {place['node']}{limit}"

@@ -1,0 +1,80 @@
+"""A running attempt on virtual devices: the truth that the planner only estimates."""
+
+from random import Random
+
+from wattshed.model.energy import Energy
+from wattshed.model.job import AttemptKey, Usage
+from wattshed.model.profile import Point
+from wattshed.model.sample import Progress, Sample
+from wattshed.model.workload import Stretch, WorkloadJob
+
+_SAMPLE_NOISE = 0.02
+
+
+class VirtualAttempt:
+    def __init__(
+        self,
+        key: AttemptKey,
+        job: WorkloadJob,
+        node: str,
+        devices: tuple[str, ...],
+        points: tuple[Point, ...],
+        done: float,
+        now_s: float,
+        seed: int,
+    ) -> None:
+        self.key = key
+        self.node = node
+        self.done = done
+        self.stretches: list[Stretch] = []
+        self._job = job
+        self._devices = devices
+        self._points = points
+        self._point = points[0]
+        self._asked_w: float | None = None
+        self._since_s = self._sampled_at_s = now_s
+        self._seed = seed
+        self._chance: Random | None = None
+        # What its samples have reported, and the true amounts since the last of them.
+        self._seen_done, self._seen_j = done, 0.0
+        self._unseen_done = self._unseen_j = 0.0
+
+    @property
+    def end_s(self) -> float:
+        return self._since_s + max(self._job.work - self.done, 0.0) / self._point.speed
+
+    def set_limit(self, limit_w: float | None, now_s: float) -> None:
+        """A limit that the profile has no point for acts as the next higher one that it has."""
+        self._asked_w = limit_w
+        above = (p for p in self._points if limit_w and p.limit_w and p.limit_w >= limit_w)
+        point = min(above, key=lambda point: point.limit_w or 0.0, default=self._points[0])
+        if point is not self._point:
+            self.close_stretch(now_s)
+            self._point = point
+
+    def close_stretch(self, now_s: float) -> None:
+        self._accrue(now_s)
+        point = self._point
+        if now_s > self._since_s:
+            times = self._since_s, now_s
+            name, number = self._job.name, self.key.number
+            stretch = Stretch(name, self._devices, *times, point.limit_w, number, point.power_w)
+            self.stretches.append(stretch)
+        self.done += (now_s - self._since_s) * point.speed
+        self._since_s = now_s
+
+    def sample(self, now_s: float) -> Sample:
+        """The speed and the watts since the last sample are each off by 2%."""
+        self._chance = self._chance or Random(f"{self._seed}/{self._job.name}/{self.key.number}")
+        self._accrue(now_s)
+        self._seen_done += self._unseen_done * self._chance.gauss(1, _SAMPLE_NOISE)
+        self._seen_j += self._unseen_j * self._chance.gauss(1, _SAMPLE_NOISE)
+        self._unseen_done = self._unseen_j = 0.0
+        usage = Usage(Energy(self._seen_j, "counter") if self._seen_j else Energy())
+        progress = Progress(now_s, self._seen_done, self._job.work, "file")
+        return Sample(now_s, usage, progress, self._asked_w)
+
+    def _accrue(self, now_s: float) -> None:
+        seconds, self._sampled_at_s = now_s - self._sampled_at_s, now_s
+        self._unseen_done += seconds * self._point.speed
+        self._unseen_j += seconds * (self._point.power_w or 0.0) * len(self._devices)

@@ -1,0 +1,153 @@
+"""Runs `control` and a policy against virtual nodes, jumping the clock from event to event."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+
+from wattshed.control import events
+from wattshed.control.instructions import Adjust, Instruction, Replan, Start, Stop, Wake
+from wattshed.control.machine import Control
+from wattshed.control.snapshots import take_snapshot
+from wattshed.model.errors import WattshedError
+from wattshed.model.job import Job, Outcome, StopReason
+from wattshed.model.plan import Budget
+from wattshed.model.text import quoted
+from wattshed.model.workload import Simulated, Stretch, Workload
+from wattshed.planning.policies import POLICIES
+from wattshed.simulation.attempts import VirtualAttempt
+from wattshed.simulation.scenario import Options, nodes_of, submissions
+from wattshed.simulation.scoring import summarise
+
+SAMPLE_EVERY_S = 30.0
+# Events this close together happened at once, and share one plan.
+_AT_ONCE_S = 1e-6
+
+
+def simulate(
+    workload: Workload, options: Options, on_job_ended: Callable[[], None] = lambda: None
+) -> Simulated:
+    simulation = Simulation(workload, options, on_job_ended)
+    runs = simulation.run()
+    return Simulated(options.policy, summarise(workload, runs, simulation.planning_cpu_s), runs)
+
+
+class Simulation:
+    def __init__(
+        self, workload: Workload, options: Options, on_job_ended: Callable[[], None]
+    ) -> None:
+        self.control = Control()
+        self.planning_cpu_s = 0.0
+        self._workload = workload
+        self._options = options
+        self._on_job_ended = on_job_ended
+        self._jobs = {job.name: job for job in workload.jobs}
+        self._now_s = 0.0
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._ticket = count()
+        self._plans = count(options.seed << 32)
+        self._replan = False
+        self._wake_at_s: float | None = None
+        self._attempts: dict[int, VirtualAttempt] = {}
+        self._done: dict[int, float] = {}
+        self._runs: list[Stretch] = []
+
+    def run(self) -> tuple[Stretch, ...]:
+        self._tell(events.Configured(0.0, self._options.goal, self._options.max_slowdown))
+        for node in nodes_of(self._workload, self._options):
+            self._tell(events.NodeJoined(0.0, node))
+        arriving: dict[float, list[Job]] = {}
+        for at_s, job in submissions(self._workload, self._options):
+            arriving.setdefault(at_s, []).append(job)
+        for at_s, jobs in arriving.items():
+            self._at(at_s, partial(self._tell, events.Submitted(at_s, tuple(jobs))))
+        while self._agenda:
+            until_s = self._agenda[0][0] + _AT_ONCE_S
+            while self._agenda and self._agenda[0][0] <= until_s:
+                at_s, _, happen = heappop(self._agenda)
+                self._now_s = max(self._now_s, at_s)
+                happen()
+            if self._replan:
+                self._plan()
+        if stuck := next(iter(self.control.state.jobs.values()), None):
+            raise WattshedError(
+                f"{self._options.policy} never started job {quoted(stuck.spec.name)}."
+            )
+        return tuple(sorted(self._runs, key=lambda run: run.start_s))
+
+    def _plan(self) -> None:
+        self._replan = False
+        began_s = time.process_time()
+        snapshot = take_snapshot(self.control.state, self._now_s)
+        budget = Budget(self._options.iterations)
+        plan = POLICIES[self._options.policy](snapshot, budget, next(self._plans))
+        self.planning_cpu_s += time.process_time() - began_s
+        self._tell(events.PlanReady(self._now_s, plan))
+
+    def _tell(self, event: events.Event) -> None:
+        for instruction in self.control.handle(event):
+            self._carry_out(instruction)
+
+    def _carry_out(self, instruction: Instruction) -> None:
+        match instruction:
+            case Replan():
+                self._replan = True
+            case Start():
+                self._start(instruction)
+            case Adjust():
+                attempt = self._attempts[instruction.key.job]
+                attempt.set_limit(instruction.limit_w, self._now_s)
+                self._at(attempt.end_s, partial(self._end_if_due, attempt))
+            case Stop():
+                attempt = self._attempts[instruction.key.job]
+                self._at(self._now_s, partial(self._end, attempt, instruction.reason))
+            case Wake() if instruction.at_s != self._wake_at_s:
+                self._wake_at_s = instruction.at_s
+                self._at(instruction.at_s, partial(self._wake, instruction.at_s))
+
+    def _start(self, start: Start) -> None:
+        job = self._jobs[start.job.spec.name]
+        points = self._workload.profiles[job.profile][start.job.attempts[-1].device_types[0]]
+        done, seed = self._done.pop(start.key.job, 0.0), self._options.seed
+        attempt = VirtualAttempt(
+            start.key, job, start.node, start.devices, points, done, self._now_s, seed
+        )
+        self._attempts[start.key.job] = attempt
+        self._at(attempt.end_s, partial(self._end_if_due, attempt))
+        if self._options.learn:
+            self._at(self._now_s + SAMPLE_EVERY_S, partial(self._sample, attempt))
+
+    def _sample(self, attempt: VirtualAttempt) -> None:
+        if self._attempts.get(attempt.key.job) is attempt:
+            self._tell(events.Sampled(self._now_s, attempt.key, attempt.sample(self._now_s)))
+            self._at(self._now_s + SAMPLE_EVERY_S, partial(self._sample, attempt))
+
+    def _end_if_due(self, attempt: VirtualAttempt) -> None:
+        """A change of limit moves an attempt's end, and leaves the old one on the agenda."""
+        if attempt.end_s <= self._now_s:
+            self._end(attempt, None)
+
+    def _end(self, attempt: VirtualAttempt, stopped: StopReason | None) -> None:
+        if self._attempts.get(attempt.key.job) is not attempt:
+            return
+        del self._attempts[attempt.key.job]
+        ended_at_s = min(self._now_s, attempt.end_s)
+        last = attempt.sample(ended_at_s) if self._options.learn else None
+        attempt.close_stretch(ended_at_s)
+        self._runs += attempt.stretches
+        if stopped:
+            self._done[attempt.key.job] = attempt.done
+        else:
+            self._on_job_ended()
+        outcome = Outcome(ended_at_s, 143 if stopped else 0, stopped=stopped)
+        seen = (last.usage, last.progress) if last else ()
+        self._tell(events.Exited(self._now_s, attempt.node, attempt.key, outcome, *seen))
+
+    def _wake(self, at_s: float) -> None:
+        if at_s == self._wake_at_s:
+            self._wake_at_s = None
+            self._tell(events.Woken(self._now_s))
+
+    def _at(self, at_s: float, happen: Callable[[], None]) -> None:
+        heappush(self._agenda, (at_s, next(self._ticket), happen))

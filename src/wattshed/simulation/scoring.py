@@ -1,0 +1,36 @@
+"""The figures of a simulated schedule."""
+
+from collections.abc import Sequence
+
+from wattshed.model.workload import Stretch, Summary, Workload
+
+_ROUNDING_S = 1e-3
+
+
+def summarise(workload: Workload, runs: Sequence[Stretch], planning_cpu_s: float) -> Summary:
+    ends_s = {run.job: run.end_s for run in runs}  # Runs are in order of time.
+    ends_s = {job.name: ends_s.get(job.name, job.arrival_s) for job in workload.jobs}
+    late_s = [ends_s[j.name] - j.deadline_s for j in workload.jobs if j.deadline_s is not None]
+    turnarounds_s = sorted(ends_s[job.name] - job.arrival_s for job in workload.jobs)
+    makespan_s = max(ends_s.values())
+    return Summary(
+        missed=sum(each > _ROUNDING_S for each in late_s),
+        deadlines=len(late_s),
+        tardiness_s=sum(each for each in late_s if each > _ROUNDING_S),
+        mean_jct_s=sum(turnarounds_s) / len(turnarounds_s),
+        p99_jct_s=turnarounds_s[int(0.99 * (len(turnarounds_s) - 1))],
+        makespan_s=makespan_s,
+        energy_j=_energy_j(workload, runs, max(makespan_s, workload.horizon_s or 0.0)),
+        planning_cpu_s=planning_cpu_s,
+    )
+
+
+def _energy_j(workload: Workload, runs: Sequence[Stretch], horizon_s: float) -> float | None:
+    if workload.pairs or any(run.power_w is None for run in runs):
+        return None
+    idle_w = {device.name: device.idle_w or 0.0 for device in workload.devices}
+    return horizon_s * sum(idle_w.values()) + sum(
+        ((run.power_w or 0.0) - idle_w[device]) * (run.end_s - run.start_s)
+        for run in runs
+        for device in run.devices
+    )
