@@ -35,10 +35,13 @@ def results_of(curve, noise=0.001, repeats=3, seed=0):
 @pytest.mark.parametrize(
     ("curve", "text"),
     [
-        ({225: (103, 86), 250: (100, 100)}, "225 W: 14% less energy for 3% more time than 250 W."),
+        (
+            {225: (103, 86), 250: (100, 100)},
+            "225 W: 14% less energy for 3% more time, against 250 W.",
+        ),
         (
             {150: (130, 70), 200: (100, 90), 250: (100, 100)},
-            "200 W: 10% less energy in the same time than 250 W. "
+            "200 W: 10% less energy in the same time, against 250 W. "
             "The least energy is at 150 W: 30% less energy for 30% more time.",
         ),
         ({100: (200, 130), 250: (100, 100)}, "Keep 250 W: no other setting clearly uses less"),

@@ -1,5 +1,6 @@
 """A forked child that calls vendors' libraries for its parent, and may hang or crash doing so."""
 
+import gc
 import mmap
 import os
 import select
@@ -103,6 +104,7 @@ def _detach_from(parent: int, kept: int) -> None:
     import ctypes
     import resource
 
+    gc.freeze()  # Collecting the parent's objects would copy the pages that we share with it.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)

@@ -7,7 +7,7 @@ _MAX_BYTES = 1 << 24
 
 
 def send_message(connection: socket.socket, body: bytes) -> None:
-    connection.sendall(len(body).to_bytes(_HEADER_BYTES) + body, socket.MSG_NOSIGNAL)
+    connection.sendall(len(body).to_bytes(_HEADER_BYTES, "big") + body, socket.MSG_NOSIGNAL)
 
 
 def receive_message(
@@ -16,7 +16,7 @@ def receive_message(
     """Raises `TimeoutError` if the other end falls silent, and `EOFError` if it has gone."""
     if connection.gettimeout() != timeout_s:
         connection.settimeout(timeout_s)
-    size = int.from_bytes(_receive_exactly(connection, _HEADER_BYTES))
+    size = int.from_bytes(_receive_exactly(connection, _HEADER_BYTES), "big")
     if size > max_bytes:
         raise EOFError(f"a message of {size} bytes is over the limit of {max_bytes}")
     return _receive_exactly(connection, size)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from wattshed.metering.sampler import Sampler
-from wattshed.metering.window import PERIOD_S, Result, Window
+from wattshed.metering.window import PERIOD_S, TRACE_PERIOD_S, Result, Window
 from wattshed.model.errors import BadInputError
 from wattshed.model.readings import GpuReading
 from wattshed.model.text import quoted
@@ -40,6 +40,7 @@ def measure_command(
     trace: Trace | None = None,
 ) -> Ended:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the status would be lost.
+    period_s = PERIOD_S if trace is None else TRACE_PERIOD_S
     awaited = {signal.SIGCHLD, *_PASSED_ON}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
@@ -47,7 +48,7 @@ def measure_command(
         start_s = time.perf_counter()
         pid = _spawn(command, environment, mask, output_to_stderr)
         while True:
-            caught = signal.sigtimedwait(awaited, sampler.period_s(PERIOD_S))
+            caught = signal.sigtimedwait(awaited, sampler.period_s(period_s))
             if caught and caught.si_signo in _PASSED_ON and caught.si_code != _SENT_BY_KERNEL:
                 os.kill(pid, caught.si_signo)
             ended, status, usage = os.wait4(pid, os.WNOHANG)

@@ -14,7 +14,7 @@ from wattshed.hardware.survey import Surveyor
 from wattshed.hardware.visible import named_gpus, order_in_doubt, visible_gpus
 from wattshed.metering.frameworks import wait_for_devices
 from wattshed.metering.sampler import Sampler
-from wattshed.metering.window import PERIOD_S, Part, Result, Window, warnings_about
+from wattshed.metering.window import PERIOD_S, TRACE_PERIOD_S, Part, Result, Window, warnings_about
 from wattshed.model.energy import Source
 from wattshed.model.errors import WattshedError
 
@@ -162,7 +162,8 @@ class _Recording:
         return self._window.result(seconds, cpu_s)
 
     def _watch(self) -> None:
-        while not self._ending.wait(self._sampler.period_s(PERIOD_S)):
+        period_s = TRACE_PERIOD_S if self._keeps_trace else PERIOD_S
+        while not self._ending.wait(self._sampler.period_s(period_s)):
             self._sample()
 
     def _sample(self) -> None:

@@ -9,13 +9,14 @@ from wattshed.metering.tally import ESTIMATED_CORE_W, GpuTally
 from wattshed.model.energy import Source, known_sum, weakest
 from wattshed.model.readings import GpuReading, Reading
 
-PERIOD_S = 0.1
+# Between samples. Energy comes from counters, so this matters only to peaks and traces.
+PERIOD_S, TRACE_PERIOD_S = 0.2, 0.1
 
 # A GPU's sensor moves about ten times a second. RAPL and CPU time move every few milliseconds.
 _SHORTEST_GPU_S, _SHORTEST_CPU_S = 0.5, 0.05
 _HOST_PARTS = {"cpu": "CPU packages", "dram": "DRAM", "platform": "whole platform"}
 _MIN_COVERAGE = 0.98
-_MIN_POWER_STEP_S = PERIOD_S / 2
+_MIN_POWER_STEP_S = 0.05
 
 Kind = Literal["gpu", "cpu", "dram", "platform"]
 

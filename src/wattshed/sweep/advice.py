@@ -55,7 +55,7 @@ def _by_energy(
     if chosen is None:
         bound = f"Within {max_slowdown:.0%} more time, keep {base.name}."
         return None, f"{bound} The least energy is at {_trade(least, base)}."
-    text = f"{_trade(chosen, base)} than {base.name}."
+    text = f"{_trade(chosen, base)}, against {base.name}."
     if least is not chosen:
         text += f" The least energy is at {_trade(least, base)}."
     return chosen.point.setting, text

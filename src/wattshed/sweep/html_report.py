@@ -23,14 +23,14 @@ class _Figure(NamedTuple):
 _TIME = _Figure("Time", "s", "seconds", "seconds_range")
 _ENERGY = _Figure("Energy", "J", "energy_j", "energy_range_j")
 _EDP = _Figure("Energy-delay product", "J s", "edp", "edp_range")
-_MAX_LABELS = 12
+_MAX_LABELS = 7
 
 
 def render_report(results: Results) -> str:
     sweep = results.sweep
     unit = "run of the command" if sweep.command else "call of a kernel"
     parts: list[str] = [
-        page.paragraph(subject_of(sweep)),
+        page.paragraph(f"Of {subject_of(sweep)}."),
         page.paragraph(
             f"Figures are for one {unit}. Bars and margins are 95% confidence intervals."
             + _sources(results.points),
@@ -89,41 +89,47 @@ def _against(knob: str, sweep: Sweep, points: list[Point], figures: list[_Figure
                     label=framework,
                 )
             axes.set_xlabel(KNOB_LABELS[knob] + unit)
+            axes.margins(x=0.4 if named else 0.05)
             if len(values) <= 8:
                 axes.set_xticks(list(places.values()), [label(str(value), 14) for value in values])
             axes.set_ylim(bottom=max(axes.get_ylim()[0], 0))
         if any(point.framework for point in shown):
-            drawing.axes[0].legend()
+            entries = drawing.axes[0].get_legend_handles_labels()
+            drawing.figure.legend(*entries, loc="outside upper right", ncols=len(FRAMEWORKS))
     held = f", at {show_setting(others)}" if others else ""
     return drawing.html(f"Against the {KNOB_LABELS[knob]}{held}.")
 
 
 def _front(points: list[Point]) -> str:
-    with chart(height_inches=3.4) as drawing:
-        axes = drawing.axes[0]
-        joules = _label_figure(axes, _ENERGY, points)
-        seconds, unit = scale_for(max(point.seconds or 0 for point in points), "s")
-        axes.set_xlabel(f"time ({unit})")
+    """A panel for each framework, all on the same scales."""
+    frameworks = _by_framework(points)
+    seconds, unit = scale_for(max(point.seconds or 0 for point in points), "s")
+    with chart(columns=len(frameworks), height_inches=3.4) as drawing:
+        for axes, (framework, own) in zip(drawing.axes, frameworks, strict=True):
+            joules = _label_figure(axes, _ENERGY, points)
+            places = [((p.seconds or 0) / seconds, (p.energy_j or 0) / joules) for p in own]
+            _draw_front(axes, own, places, _colour(framework))
+            axes.set_xlabel(f"time ({unit})")
+            axes.set_title(framework or "", loc="right")
+            if axes is not drawing.axes[0]:
+                axes.sharex(drawing.axes[0])
+                axes.sharey(drawing.axes[0])
+            axes.margins(0.1, 0.15)
+            axes.autoscale()
+    return drawing.html("Filled points are the Pareto front: no other is faster and more frugal.")
 
-        def place(point: Point) -> tuple[float, float]:
-            return (point.seconds or 0) / seconds, (point.energy_j or 0) / joules
 
-        for framework, own in _by_framework(points):
-            colour = _colour(framework)
-            front = sorted(place(point) for point in own if point.pareto)
-            axes.plot(*zip(*map(place, own), strict=True), "o", color=colour, fillstyle="none")
-            axes.plot(*zip(*front, strict=True), "o-", color=colour, label=framework)
-        few = len(points) <= _MAX_LABELS
-        for point in [point for point in points if few or point.pareto][:_MAX_LABELS]:
-            name = label(show_setting(point.setting))
-            offset = {"xytext": (6, 5), "textcoords": "offset points"}
-            axes.annotate(name, place(point), size=8, color=INK, **offset)  # type: ignore[arg-type]
-        axes.margins(0.1, 0.15)
-        if points[0].framework:
-            axes.legend()
-    return drawing.html(
-        "The Pareto front, filled: no other setting is both faster and more frugal."
-    )
+def _draw_front(
+    axes: "Axes", points: list[Point], places: list[tuple[float, float]], colour: str
+) -> None:
+    placed = list(zip(points, places, strict=True))
+    front = sorted(place for point, place in placed if point.pareto)
+    axes.plot(*zip(*places, strict=True), "o", color=colour, fillstyle="none")
+    axes.plot(*zip(*front, strict=True), "o-", color=colour)
+    labelled = [pair for pair in placed if len(points) <= _MAX_LABELS or pair[0].pareto]
+    for point, place in labelled[:_MAX_LABELS]:
+        name = label(show_setting(point.setting))
+        axes.annotate(name, place, (6, 5), textcoords="offset points", size=8, color=INK)
 
 
 def _label_figure(axes: "Axes", figure: _Figure, points: list[Point]) -> float:

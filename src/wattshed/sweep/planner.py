@@ -23,10 +23,11 @@ from wattshed.hardware.knobs.knob import (
 )
 from wattshed.hardware.knobs.leases import live_lease
 from wattshed.hardware.visible import named_gpus, visible_gpus
+from wattshed.model.device import OUTSIDER
 from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.model.readings import GpuReading, Reading
 from wattshed.model.text import pack, quoted
-from wattshed.node.inventory import ignored
+from wattshed.node.inventory import outsider_on
 from wattshed.sweep.kernels.catalogue import FRAMEWORKS, KERNELS, install_command
 from wattshed.sweep.records import KNOB_LABELS, THREADS, Gpu, Sweep, Workload
 from wattshed.sweep.values import choose_values, nearest, thread_offer
@@ -178,17 +179,14 @@ def devices_of(knob: str, gpus: Sequence[Gpu | GpuReading]) -> list[str]:
 
 def obstacle_on(gpu: GpuReading, settings: Settings) -> str | None:
     """Why this GPU cannot be swept now."""
-    own = settings.of_node(socket.gethostname().split(".")[0])
-    leases = filter(None, (live_lease(gpu.board_id, knob) for knob in GPU_KNOBS))
-    users = [
-        f"{one.name or 'a job'} (pid {one.pid})"
-        for one in gpu.processes or ()
-        if not ignored(one, own)
-    ]
-    users += [f"process {one.holder[0]}" for one in leases if one.holder[0] != os.getpid()]
     if gpu.fault:
         return f"GPU {gpu.index} has a fault: {gpu.fault.rstrip('.')}."
-    return f"GPU {gpu.index} is in use by {users[0]}." if users else None
+    if use := outsider_on(gpu, settings.of_node(socket.gethostname().split(".")[0])):
+        return f"GPU {gpu.index} is in use{use.removeprefix(OUTSIDER)}."
+    for lease in filter(None, (live_lease(gpu.board_id, knob) for knob in GPU_KNOBS)):
+        if lease.holder[0] != os.getpid():
+            return f"GPU {gpu.index} is in use by process {lease.holder[0]}."
+    return None
 
 
 def _check_command(request: Request) -> None:
