@@ -60,7 +60,7 @@ def test_output_is_a_sized_terminal_and_input_is_empty(queue):
     assert queue.client.logs(job) == "True True 120 40 ''\n"
 
 
-@pytest.mark.parametrize("script", ["read answer", "read answer < /dev/tty", "seq 500 | more", "seq 500 | less"])
+@pytest.mark.parametrize("script", ["read answer", "read answer < /dev/tty", "read answer <&2", "seq 500 | more", "seq 500 | less"])
 def test_no_prompt_or_pager_hangs_a_job(queue, script):
     if not shutil.which(script.split()[-1]) and "|" in script:
         pytest.skip(f"needs {script.split()[-1]}")
@@ -142,6 +142,7 @@ def test_the_on_end_command_runs_once_with_the_ending(queue):
     assert queue.read("ended") == "1 failed 4"
 
 
+@pytest.mark.filterwarnings("ignore:wattshed")
 def test_a_missed_deadline_never_ends_a_job(queue):
     job = queue.gated(deadline="1s")
     eventually(lambda: queue.show(job)["deadline_met"] is False)

@@ -52,7 +52,10 @@ class Pace:
             self.measurements.level(sample.limit_w).spent_s += max(
                 sample.at_s - self.watch.at_s, 0.0
             )
-        self.watch.add(sample, self.measurements.relative_speed(sample.limit_w))
+        probing = self.measurements.found.windows > 0 and not self.measurements.knows(
+            sample.limit_w
+        )
+        self.watch.add(sample, self.measurements.relative_speed(sample.limit_w), probing)
         self.attempt.usage = sample.usage
 
     def advance(self, now_s: float) -> None:

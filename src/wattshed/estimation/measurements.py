@@ -49,6 +49,9 @@ class Measurements:
             level.windows = 0.0
         self._redraw()
 
+    def knows(self, limit_w: float | None) -> bool:
+        return limit_w in self._speeds
+
     def relative_speed(self, limit_w: float | None) -> float:
         """At a limit that has not been measured, speed is taken to fall with the power."""
         if limit_w is None:

@@ -12,18 +12,24 @@ class Watch:
         # A clock that runs slow while a power limit slows the job, and what it read at `progress`.
         self._clock_s = self._progress_clock_s = 0.0
 
-    def add(self, sample: Sample, relative_speed: float) -> None:
-        """`relative_speed` is that of the limit which was in force since the last sample."""
+    def add(self, sample: Sample, relative_speed: float, guessed: bool = False) -> None:
+        """`relative_speed` is that of the limit which was in force since the last sample.
+
+        Where that is only `guessed`, the stretch counts as if it had run at the usual speed.
+        """
         if self.at_s is not None:
             self._clock_s += max(sample.at_s - self.at_s, 0.0) * relative_speed
         self.at_s = sample.at_s
         old, new = self.progress, sample.progress
-        if new is not None and new != old:
-            if old is not None and (old.source, old.total) != (new.source, new.total):
-                self.rate = Rate()  # The count may be in other units now.
-            self.progress = new
-            self._progress_clock_s = self._clock_s - (sample.at_s - new.at_s) * relative_speed
-            self.rate.add(self._progress_clock_s, new.done)
+        if new is None or new == old:
+            return
+        if old is not None and (old.source, old.total) != (new.source, new.total):
+            self.rate = Rate()  # The count may be in other units now.
+        since_s = (sample.at_s - new.at_s) * relative_speed
+        if guessed and old is not None and new.done > old.done and (per_s := self.rate.per_s):
+            self._clock_s = self._progress_clock_s + (new.done - old.done) / per_s + since_s
+        self.progress, self._progress_clock_s = new, self._clock_s - since_s
+        self.rate.add(self._progress_clock_s, new.done)
 
     @property
     def remaining_s(self) -> float | None:

@@ -29,18 +29,20 @@ def open_terminal() -> tuple[int, int]:
     modes = termios.tcgetattr(theirs)
     modes[1] &= ~termios.OPOST
     termios.tcsetattr(theirs, termios.TCSANOW, modes)
-    # A prompt or pager that finds no input turns to standard error for its keys. Let that fail.
-    write_only = os.open(os.ttyname(theirs), os.O_WRONLY | os.O_NOCTTY)
-    os.fchmod(theirs, 0o200)
-    os.close(theirs)
     os.set_blocking(ours, False)
-    return ours, write_only
+    return ours, theirs
 
 
-def dismiss_pager(terminal: int) -> None:
-    """Root can open the terminal for reading all the same. A pager that has is told to quit."""
+def dismiss_prompts(terminal: int) -> None:
+    """A prompt or pager that finds no input turns to the terminal of its output for keys.
+
+    One that reads lines is given the end of input, and one that reads keys is told to quit.
+    """
     with suppress(OSError, termios.error):
-        if not termios.tcgetattr(terminal)[3] & (termios.ICANON | termios.ECHO):
+        *_, flags, _, _, characters = termios.tcgetattr(terminal)
+        if flags & termios.ICANON:
+            os.write(terminal, characters[termios.VEOF])
+        elif not flags & termios.ECHO:
             os.write(terminal, b"q")
 
 

@@ -21,7 +21,7 @@ from wattshed.node.channel import Channel
 from wattshed.node.command import (
     StartError,
     decode_status,
-    dismiss_pager,
+    dismiss_prompts,
     open_terminal,
     start_command,
 )
@@ -261,7 +261,7 @@ class Supervisor:
         os.read(self._alarm, _READ_BYTES)
         self._reap()
         if self._terminal is not None:
-            dismiss_pager(self._terminal)
+            dismiss_prompts(self._terminal)
         while self._samples:
             status = Status(self._samples.popleft())
             for channel in self._channels:

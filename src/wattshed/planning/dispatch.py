@@ -1,6 +1,7 @@
 """From an order of jobs to a plan: what starts now, on which devices, and why."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -14,10 +15,13 @@ from wattshed.planning.order import interleave, shortest_first, urgency
 from wattshed.planning.patience import latest_end_s
 from wattshed.planning.preemption import Preemption
 from wattshed.planning.room import Room
+from wattshed.planning.runs import expected_end_s, shortest_on
 from wattshed.planning.timetable import Timetable
 
-FOR_ROOM = "a device is being kept free for urgent jobs, which have been arriving"
-FOR_BETTER = "it passes up a free device for one that suits it better"
+_FOR_ROOM = "a device is being kept free for urgent jobs, which have been arriving"
+_FOR_BETTER = "it passes up a free device for one that suits it better"
+_INSTANT_S = 1e-3
+_SOONEST_REVIEW = 0.02
 _SEARCHED = "the search found no better schedule with it elsewhere"
 _CHEAPEST = "its cheapest place in lateness, turnaround and energy"
 _SOONEST = "with no estimate of its speed, it takes the fastest device that is free first"
@@ -43,10 +47,14 @@ class Dispatch:
 
     def plan(self, revision: int, seed: int) -> Plan:
         snapshot, timetable = self._snapshot, self._timetable
+        capped = any(holding.limit_w for holding in snapshot.running)
         for demand in self._in_order():
-            if not self._thorough and not timetable.idle_until and demand.job not in self._choices:
-                continue
-            self._place(demand)
+            # With nothing free, a job matters only for what might be done about its deadline.
+            urgent = capped and demand.deadline_s is not None and demand.profile is not None
+            if self._thorough or timetable.idle_until or urgent:
+                self._place(demand)
+            elif choice := self._choices.get(demand.job):
+                self._later[demand.job] = choice
         ends_s = {job: each.end_s for job, each in self._later.items()}
         preemption = Preemption(snapshot, ends_s, set(timetable.idle_until))
         book_blocked(timetable, snapshot)
@@ -84,6 +92,7 @@ class Dispatch:
             planned = self._unless_it_takes_the_room(demand, planned)
         if isinstance(planned, Slot):
             self._timetable.book(demand, planned)
+            self._room.note_booking(planned)
         if isinstance(planned, Choice) or planned.start_s > self._now_s:
             self._later[demand.job] = planned
         else:
@@ -105,25 +114,22 @@ class Dispatch:
 
     def _instead_of_waiting(self, demand: Demand, planned: Slot | Choice) -> Slot | Choice:
         """A job waits beside a free device only if it still ends within its slowdown."""
-        if not self._timetable.idle_until or demand.goal == "energy":
+        timetable, now_s = self._timetable, self._now_s
+        sites = self._idle_sites_for(demand.needs) if demand.goal != "energy" else []
+        sites = [site for site in sites if timetable.starts_now(demand, site)]
+        run_s = shortest_on(demand, sites)
+        if run_s is None:
             return planned
-        now = [
-            offer
-            for offer in offers(self._timetable, demand, self._idle_sites_for(demand.needs))
-            if offer[1].start_s <= self._now_s
-        ]
-        if not now:
-            return planned
-        run_s = min(slot.end_s for _, slot in now) - self._now_s
-        bound_s = latest_end_s(demand, self._now_s, run_s)
+        bound_s = latest_end_s(demand, now_s, run_s)
         promise_s = min(bound_s, self._promises_s.get(demand.job, bound_s))
-        if planned.end_s > max(promise_s, self._now_s + run_s):
-            return replace(cheapest(now) or now[0][1], why=_IMPATIENT)
+        if planned.end_s > max(promise_s, now_s + run_s):
+            now = (offer for offer in offers(timetable, demand, sites) if offer[1].start_s <= now_s)
+            return replace(slot, why=_IMPATIENT) if (slot := cheapest(now)) else planned
         self._promises_s[demand.job] = promise_s
         # If the job ahead overruns, look again while this one can still keep its promise.
         latest_s = max(promise_s - (planned.end_s - planned.start_s), planned.start_s)
-        self._review_at_s.append(max(latest_s, self._now_s + 0.02 * run_s) + 1e-3)
-        return replace(planned, why=FOR_BETTER) if isinstance(planned, Slot) else planned
+        self._review_at_s.append(max(latest_s, now_s + _SOONEST_REVIEW * run_s) + _INSTANT_S)
+        return replace(planned, why=_FOR_BETTER) if isinstance(planned, Slot) else planned
 
     def _unless_it_takes_the_room(self, demand: Demand, slot: Slot) -> Slot | Choice:
         until_s = self._room.held_until_s(demand, slot)
@@ -131,11 +137,15 @@ class Dispatch:
             return slot
         self._review_at_s.append(until_s)
         self._promises_s.pop(demand.job, None)
-        busy_s = (at_s for at_s in self._timetable.free_at.values() if at_s > self._now_s)
-        delay_s = min(until_s, *busy_s, until_s) - self._now_s
+        delay_s = max(min(until_s, self._next_end_s) - self._now_s, _INSTANT_S)
         start_s, end_s = slot.start_s + delay_s, slot.end_s + delay_s
-        self._timetable.slots.append(replace(slot, start_s=start_s, end_s=end_s, why=FOR_ROOM))
+        self._timetable.slots.append(replace(slot, start_s=start_s, end_s=end_s, why=_FOR_ROOM))
         return Choice(demand.job, slot.devices[0], slot.limit_w, start_s, end_s)
+
+    @cached_property
+    def _next_end_s(self) -> float:
+        ends_s = (expected_end_s(holding, self._now_s) for holding in self._snapshot.running)
+        return min(ends_s, default=float("inf"))
 
     def _idle_sites_for(self, needs: Needs) -> list[Site]:
         """One of each kind, where the host's resources cannot tell them apart."""

@@ -1,10 +1,11 @@
 """How long a job may wait beside a free device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from wattshed.model.cluster import Cluster, Site
+from wattshed.model.job import Needs
 from wattshed.model.plan import Choice, Demand, Snapshot
-from wattshed.planning.runs import run_on
-from wattshed.planning.timetable import Timetable
+from wattshed.planning.runs import shortest_on
 
 
 def latest_end_s(demand: Demand, now_s: float, run_s: float) -> float:
@@ -15,23 +16,37 @@ def latest_end_s(demand: Demand, now_s: float, run_s: float) -> float:
 
 
 def promises_owed(snapshot: Snapshot, choices: Sequence[Choice]) -> dict[int, float]:
-    """The latest ends that the devices left free by `choices` imply, if a choice breaks one."""
-    timetable, now_s = Timetable(snapshot), snapshot.now_s
+    """The latest ends that the devices left spare by `choices` imply, if a choice breaks one."""
     demands = {demand.job: demand for demand in snapshot.waiting}
-    for choice in choices:
-        if choice.start_s <= now_s:
-            demand = demands[choice.job]
-            if slot := timetable.offer(demand, snapshot.cluster.pool_of[choice.device]):
-                timetable.book(demand, slot)
+    spare = _spare_devices(snapshot, choices, demands)
     promises_s, broken = dict(snapshot.previous.promises_s), False
-    sites = {}
-    for choice in choices if timetable.idle_until else ():
+    sites: dict[Needs, list[Site]] = {}
+    for choice in choices if spare else ():
         demand = demands[choice.job]
         if demand.needs not in sites:
-            sites[demand.needs] = {s.kind: s for s in timetable.idle_sites(demand.needs)}.values()
-        runs = filter(None, (run_on(demand, site) for site in sites[demand.needs]))
-        if (run_s := min((run.seconds for run in runs), default=None)) is not None:
-            end_s = latest_end_s(demand, now_s, run_s)
+            sites[demand.needs] = _kinds_among(snapshot.cluster, demand.needs, spare)
+        if (run_s := shortest_on(demand, sites[demand.needs])) is not None:
+            end_s = latest_end_s(demand, snapshot.now_s, run_s)
             promises_s[demand.job] = min(end_s, promises_s.get(demand.job, end_s))
             broken = broken or choice.end_s > end_s
     return promises_s if broken else {}
+
+
+def _spare_devices(
+    snapshot: Snapshot, choices: Sequence[Choice], demands: Mapping[int, Demand]
+) -> set[str]:
+    """A device that waits for a job of several GPUs is not spare."""
+    cluster = snapshot.cluster
+    spare = cluster.devices.keys() - {id for each in snapshot.running for id in each.devices}
+    for choice in choices:
+        count = demands[choice.job].needs.device_count
+        if choice.start_s <= snapshot.now_s or count > 1:
+            idle = [id for id in cluster.pool_of[choice.device].devices if id in spare]
+            spare.difference_update(idle[:count])
+    return spare
+
+
+def _kinds_among(cluster: Cluster, needs: Needs, devices: set[str]) -> list[Site]:
+    sites = cluster.sites_for(needs)
+    enough = (s for s in sites if len(devices.intersection(s.devices)) >= needs.device_count)
+    return list({site.kind: site for site in enough}.values())

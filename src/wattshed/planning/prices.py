@@ -11,7 +11,7 @@ from wattshed.model.profile import Point
 WATTS_OF_TIME: dict[Goal, float] = {"time": 1e6, "balanced": 30.0, "energy": 5.0}
 # A second of lateness, and a missed deadline in typical run times of lateness.
 LATENESS = 1000.0
-MISS = 10.0
+MISS = 1.0
 # A second past the end that a job was promised when it passed up a free device.
 BROKEN_PROMISE = 20.0
 # Each step down in priority.

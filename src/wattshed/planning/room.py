@@ -13,10 +13,10 @@ _REMEMBERED_S = 3 * 86400.0
 _SAMPLE = 60
 _FEWEST_ARRIVALS = 5
 # Room for the urgent jobs expected within one usual wait, and so many deviations more.
-SAFETY = 3.0
+SAFETY = 2.5
 MOST_OF_CLUSTER = 0.25
 # So many times the room is asked of a job that would use this much more than its least energy.
-WASTE_FACTOR, WASTEFUL = 2.0, 0.1
+WASTE_FACTOR, WASTEFUL = 1.75, 0.15
 # No job is kept back for longer than this many times its own run.
 MOST_DELAY = 2.0
 # Nor past the time at which it has this many runs left before its own deadline.
@@ -33,6 +33,8 @@ class Room:
     def __init__(self, snapshot: Snapshot, timetable: Timetable) -> None:
         self._timetable = timetable
         self._now_s = snapshot.now_s
+        self._rooms: dict[str, float] = {}
+        self._total = 0.0
         sample = snapshot.arrivals[-_SAMPLE:]
         self._arrivals = [each for each in sample if each.at_s > self._now_s - _REMEMBERED_S]
 
@@ -50,19 +52,26 @@ class Room:
             until_s = min(until_s, demand.deadline_s - SPARE_RUNS * run_s)
         if until_s <= self._now_s or demand.priority > 0:
             return None
-        return None if self._enough_without(slot, self._wanted(demand, slot)) else until_s
+        return until_s if self._room_without(slot) < self._wanted(demand, slot) else None
 
-    def _enough_without(self, slot: Slot, missing: float) -> bool:
-        timetable = self._timetable
-        for pool in timetable.cluster.pools:
-            slacks_s = self._slacks_s.get(pool.sorts[0].type, [])
-            for device in pool.devices if slacks_s else ():
-                if device not in slot.devices:
-                    too_late = bisect_left(slacks_s, timetable.free_at[device] - self._now_s)
-                    missing -= (len(slacks_s) - too_late) / len(self._arrivals)
-            if missing <= 0:
-                return True
-        return False
+    def note_booking(self, slot: Slot) -> None:
+        if self._rooms:
+            for device in slot.devices:
+                before, self._rooms[device] = self._rooms[device], self._room_on(device)
+                self._total += self._rooms[device] - before
+
+    def _room_without(self, slot: Slot) -> float:
+        if not self._rooms:
+            self._rooms = {
+                device: self._room_on(device) for device in self._timetable.cluster.devices
+            }
+            self._total = sum(self._rooms.values())
+        return self._total - sum(self._rooms[device] for device in slot.devices) + 1e-9
+
+    def _room_on(self, device: str) -> float:
+        slacks_s = self._slacks_s.get(self._timetable.cluster.devices[device].type, ())
+        too_late = bisect_left(slacks_s, self._timetable.free_at[device] - self._now_s)
+        return (len(slacks_s) - too_late) / len(self._arrivals)
 
     @cached_property
     def _usual_slack_s(self) -> float:

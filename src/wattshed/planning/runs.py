@@ -1,5 +1,7 @@
 """What a profile says about one job on one site."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from wattshed.model.cluster import Site
@@ -31,6 +33,10 @@ def run_on(demand: Demand, site: Site, limit_w: float | None = None) -> Run | No
             watts = None if point.power_w is None else point.power_w * demand.needs.device_count
             slowest = Run(seconds, None if watts is None else watts * seconds, curve.sigma)
     return slowest
+
+
+def shortest_on(demand: Demand, sites: Iterable[Site]) -> float | None:
+    return min((run.seconds for site in sites if (run := run_on(demand, site))), default=None)
 
 
 def curve_on(demand: Demand, device: Device) -> Curve | None:

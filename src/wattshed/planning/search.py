@@ -10,7 +10,7 @@ from wattshed.planning.encoding import Encoding
 from wattshed.planning.order import shortest_first
 from wattshed.planning.timetable import Timetable
 
-# Moves for each job that is new to the search, and for each of a few that have a place already.
+# Moves for each pair of jobs that are new to the search, and for each of a few that have a place.
 _MOVES_FOR_NEW = 2000
 _MOST_MOVES = 800_000
 _MOVES_FOR_PLACED = 100
@@ -40,7 +40,8 @@ def search(
     kernel.insert(problem, schedule, scratch, order, hints, prices.LATENESS)
     kernel.copy_schedule(schedule, best)
 
-    moves = min(_MOVES_FOR_NEW * len(new) ** 2, _MOST_MOVES)
+    # The more jobs run, the sooner one ends and the search goes on from where this one stops.
+    moves = min(_MOVES_FOR_NEW * len(new) ** 2, _MOST_MOVES // (1 + len(snapshot.running) // 4))
     moves += _MOVES_FOR_PLACED * min(len(placed), _MOST_PLACED)
     moves = moves if budget.iterations is None else budget.iterations
     # With too few moves to cool a large schedule again, do not melt it.

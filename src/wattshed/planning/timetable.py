@@ -87,6 +87,17 @@ class Timetable:
         end_s = start_s + run.seconds
         return Slot(demand.job, site.node, chosen, start_s, end_s, limit_w, run.energy_j)
 
+    def starts_now(self, demand: Demand, site: Site) -> bool:
+        """Whether `offer` would start the job at once, for less than it costs to ask."""
+        needs = demand.needs
+        if (
+            not (needs.cpus or needs.mem_bytes)
+            and self.free_times(site)[needs.gpus - 1] <= self.now_s
+        ):
+            return True
+        slot = self.offer(demand, site)
+        return slot is not None and slot.start_s <= self.now_s
+
     def soonest(self, demand: Demand, not_before_s: float = 0.0) -> Slot | None:
         """The slot in which the job would end first, at the default limit."""
         offers = (self.offer(demand, site, None, not_before_s) for site in self.shortlist(demand))
