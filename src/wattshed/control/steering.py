@@ -44,7 +44,9 @@ class Steering:
         if sample.progress:
             pace.attempt.progress = sample.progress.fraction
             state.reconsider_holding(job.id)
-        pace.attempt.limit_fault = sample.limit_fault or pace.attempt.limit_fault
+        if sample.limit_fault:
+            pace.attempt.limit_fault = sample.limit_fault
+            self.want(job, None, sample.at_s)
         devices = [
             state.cluster.devices[id] for id in pace.attempt.devices if id in state.cluster.devices
         ]
@@ -63,7 +65,8 @@ class Steering:
     def want(self, job: Job, limit_w: float | None, now_s: float) -> None:
         helm, pace = self._helms[job.id], self._state.paces[job.id]
         helm.wanted_w = limit_w
-        limit_w = min(filter(None, (limit_w, helm.ceiling_w)), default=None)
+        limits_w = () if pace.attempt.limit_fault else (limit_w, helm.ceiling_w)
+        limit_w = min(filter(None, limits_w), default=None)
         if limit_w != pace.attempt.limit_w:
             pace.advance(now_s)
             pace.attempt.limit_w = limit_w

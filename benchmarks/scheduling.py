@@ -1,0 +1,166 @@
+"""The planner on the reference workloads, simulated, and scored by their independent judge.
+
+    python benchmarks/scheduling.py [hydra] [noise] [lab] [learn] [draws] [campus]
+
+Every file runs with the same defaults: the goal `balanced`, and a slowdown of 10%.
+"""
+
+import json
+import random
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+from reference import machine, shared_path
+
+from wattshed.report.table import render_table
+from wattshed.simulation.engine import simulate
+from wattshed.simulation.reading import read_workload
+from wattshed.simulation.scenario import Options
+
+Score = dict[str, float]
+RATIOS = ("energy_j", "missed", "tardiness_s", "mean_jct_s", "p99_jct_s")
+ORDINARY = 12  # The table's other cases are overloaded.
+
+
+def score(path: Path, **options: Any) -> Score:
+    began_s = time.process_time()
+    result = simulate(read_workload(str(path))[0], Options(**options))
+    cpu_s = time.process_time() - began_s
+    judge = [sys.executable, shared_path("tools", "judge.py"), path]
+    judged = json.loads(subprocess.check_output(judge, input=msgspec.json.encode(result)))
+    return judged | {"cpu_s": cpu_s, "planning_cpu_s": result.summary.planning_cpu_s}
+
+
+def hydra_cases() -> dict[Path, Score]:
+    """The best results of Hydra's own program, from the table beside the cases."""
+    table = shared_path("workloads", "README.md").read_text()
+    rows = re.findall(r"\| (\d+-\d+-\d+) \|[^|]+\| ([\d,]+) \| ([\d,]+) \|", table)
+    return {
+        shared_path("workloads", "hydra", f"{name}.json"): {
+            "tardiness_s": float(late.replace(",", "")),
+            "mean_jct_s": float(mean.replace(",", "")),
+        }
+        for name, late, mean in rows
+    }
+
+
+def print_cases(runs: dict[str, dict[str, Any]], with_records: bool) -> None:
+    records = hydra_cases()
+    results = {"Hydra's records": list(records.values())} if with_records else {}
+    results |= {
+        name: [score(path, **options) for path in records] for name, options in runs.items()
+    }
+    rows = []
+    for name, scores in results.items():
+        late_s = [each["tardiness_s"] for each in scores]
+        pairs = zip(scores, records.values(), strict=True)
+        jct = fmean(ours["mean_jct_s"] / theirs["mean_jct_s"] for ours, theirs in pairs)
+        longest_s = max(each.get("planning_cpu_s", 0) for each in scores)
+        totals = (f"{sum(part):,.0f}" for part in (late_s[:ORDINARY], late_s[ORDINARY:]))
+        rows.append((name, *totals, f"{jct:.3f}", f"{longest_s:.2f}" if longest_s else "-"))
+    header = ("", "late s, ordinary", "overloaded", "mean JCT / records", "most planning CPU s")
+    print(render_table(header, rows, right=header[1:]), flush=True)
+
+
+def print_against_fifo(
+    sets: dict[str, Sequence[Path]], variants: dict[str, dict[str, Any]]
+) -> None:
+    rows = []
+    for name, paths in sets.items():
+        fifo = [score(path, policy="fifo") for path in paths]
+        for variant, options in variants.items():
+            ours = [score(path, **options) for path in paths]
+            ratios = (
+                sum(each[key] for each in ours) / sum(each[key] for each in fifo) for key in RATIOS
+            )
+            slow, cpu_s = (
+                sum(each["too_slow"] for each in ours),
+                max(each["cpu_s"] for each in ours),
+            )
+            rows.append(
+                (name, variant, *(f"{each:.3f}" for each in ratios), str(slow), f"{cpu_s:.1f}")
+            )
+    header = (
+        "against fifo",
+        "",
+        "energy",
+        "missed",
+        "late",
+        "mean JCT",
+        "p99 JCT",
+        "too slow",
+        "most CPU s",
+    )
+    print(render_table(header, rows, right=header[2:]), flush=True)
+
+
+def lab_files(kind: str) -> list[Path]:
+    return [shared_path("workloads", f"lab-{kind}-{number}.json") for number in (1, 2, 3)]
+
+
+def hydra() -> None:
+    runs = {"wattshed": {}, "hydra, heuristic": {"policy": "hydra", "iterations": 0}}
+    print_cases(runs | {name: {"policy": name} for name in ("hydra", "edf")}, with_records=True)
+
+
+def noise() -> None:
+    policies = ("wattshed", "hydra", "edf")
+    print_cases(
+        {f"{p}, noise 0.15": {"policy": p, "noise": 0.15} for p in policies}, with_records=False
+    )
+
+
+def lab() -> None:
+    sets = {f"lab-{kind}": lab_files(kind) for kind in ("busy", "quiet")}
+    print_against_fifo(sets, {"power control": {}, "none": {"power_control": False}})
+
+
+def learn() -> None:
+    variants = {"power control": {"learn": True}, "none": {"learn": True, "power_control": False}}
+    print_against_fifo({"lab-busy, learning": lab_files("busy")}, variants)
+
+
+def draws() -> None:
+    """Fresh samples of the campus's jobs on the lab's GPUs. No setting was chosen on these."""
+    jobs = json.loads(shared_path("workloads", "campus.json").read_text())["jobs"]
+    base = json.loads(lab_files("busy")[0].read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        sets = {}
+        for count in (600, 350):
+            sets[f"6 draws of {count}"] = paths = [
+                Path(folder, f"{count}-{n}.json") for n in range(6)
+            ]
+            for path in paths:
+                path.write_text(
+                    json.dumps(base | {"jobs": random.Random(path.name).sample(jobs, count)})
+                )
+        print_against_fifo(sets, {"power control": {}})
+
+
+def campus() -> None:
+    print_against_fifo({"campus": [shared_path("workloads", "campus.json")]}, {"power control": {}})
+    print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (hydra, noise, lab, learn, draws, campus)}
+    if unknown := set(sys.argv[1:]) - parts.keys():
+        sys.exit(f"There is no part {unknown.pop()}. The parts: {', '.join(parts)}.")
+    print(f"Simulated, on {machine()}")
+    score(next(iter(hydra_cases())))  # numba compiles or loads the kernel here.
+    for name in sys.argv[1:] or parts:
+        print()
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
