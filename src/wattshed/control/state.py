@@ -111,7 +111,7 @@ class QueueState:
         if self._implied_deadlines_s is None:
             self._imply_deadlines()
         if job.id not in self._demands:
-            self._demands[job.id] = self._new_demand(job)
+            self._demands[job.id] = self.fresh_demand(job)
         return self._demands[job.id]
 
     def holding(self, job: int) -> Holding:
@@ -121,7 +121,8 @@ class QueueState:
             self._holdings[job] = pace.holding()
         return self._holdings[job]
 
-    def _new_demand(self, job: Job) -> Demand:
+    def fresh_demand(self, job: Job) -> Demand:
+        """By all that is known now. `demand` keeps the profile that a running job began with."""
         spec = job.spec
         implied_s = (self._implied_deadlines_s or {}).get(job.id)
         return Demand(
@@ -143,7 +144,7 @@ class QueueState:
         """A job that another waits for must end in time for that one to meet its deadline."""
         self._implied_deadlines_s = implied = dict[int, float]()
         for job in reversed(list(self.dependencies.in_order())):
-            demand = self._new_demand(self.jobs[job])
+            demand = self.fresh_demand(self.jobs[job])
             if demand.deadline_s is not None:
                 start_by_s = demand.deadline_s - (shortest_run_s(demand) if demand.profile else 0)
                 for blocker in self.dependencies.blockers[job]:

@@ -41,9 +41,7 @@ async def explain(call: Call, request: requests.Explain) -> object:
     await engine.planner.settled()
     job, forecast = select_one(call, request), engine.planner.forecast()
     snapshot = take_snapshot(state, forecast.at_s, forecast=True)
-    demand = state.demand(job)
-    if job.ended:
-        state.reconsider(job.id)
+    demand = state.fresh_demand(job)
     own = next((slot for slot in forecast.slots if slot.job == job.id), None)
     ahead = [
         *state.paces,

@@ -52,7 +52,7 @@ def explanation(explained: View, now_s: float) -> str:
         ("estimate", None if job["ended_at"] else BASES.get(job["estimate_source"], _NO_ESTIMATE)),
     ]
     parts = [render_fields(fields)]
-    if explained["alternatives"]:
+    if any(each["start"] if slot else each["end"] for each in explained["alternatives"]):
         heading = "Its choices" if slot else "What it would take from now on an idle device"
         parts.append(f"{heading} (estimated):\n{_choices(explained['alternatives'], now_s)}")
     if explained["refused"]:
