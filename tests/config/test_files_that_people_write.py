@@ -3,7 +3,7 @@ import time
 import pytest
 
 from wattshed.config.drafts import Drafter
-from wattshed.config.home import on_network_filesystem
+from wattshed.config.home import Home, on_network_filesystem
 from wattshed.config.jobs_file import read_jobs_file
 from wattshed.config.profile_file import read_profile, write_profile
 from wattshed.config.settings import read_settings
@@ -115,3 +115,10 @@ def test_a_home_on_nfs_is_recognised(tmp_path):
     )
     paths = ("/people/ada/.local", "/people/local/x", "/peoples")
     assert [on_network_filesystem(path, str(mounts)) for path in paths] == [True, False, False]
+
+
+def test_a_home_that_holds_other_things_keeps_its_mode(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    tmp_path.chmod(0o755)
+    Home(tmp_path).create()
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path, tmp_path / "logs")] == [0o755, 0o700]

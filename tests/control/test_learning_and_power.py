@@ -1,6 +1,9 @@
 """Samples in, estimates and limits out."""
 
+import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.builders import SPEEDS, Bench, node
 from wattshed.control import events
@@ -174,3 +177,26 @@ def test_a_counter_that_jumps_back_or_overruns_gives_no_nonsense_end():
     job.until(150)
     assert job.job.attempts[0].progress == 1
     assert job.bench.state.holding(1).end_s <= job.bench.now_s
+
+
+COUNTS = st.sampled_from([0.0, 1e-300, 1e-9, 1.0, 50.0, 100.0, 1e20, 1e308]) | st.floats(0, 200)
+READINGS = st.tuples(st.sampled_from([-50, 0, 1e-6, 1, 3, 1e4]), COUNTS, st.none() | COUNTS, COUNTS)
+
+
+@settings(max_examples=300)
+@given(st.lists(READINGS, max_size=40), st.sampled_from([None, 1500.0]), st.booleans())
+def test_no_samples_however_wild_break_the_queue_or_what_it_stores(readings, deadline_s, steady):
+    playing = play(deadline_s=deadline_s).until(15 if steady else 0)
+    bench, job = playing.bench, playing.job
+    second = bench.submit(("train",))
+    for seconds, done, total, energy_j in readings:
+        bench.now_s += seconds
+        progress = Progress(bench.now_s, done, 120 if steady else total, "file")
+        usage = Usage(Energy(min(energy_j, 1e9), "counter"), 1.0)
+        sample = Sample(bench.now_s, usage, progress, job.attempts[-1].limit_w)
+        bench.tell(events.Sampled(bench.now_s, job.key, sample))
+        assert job.attempts[-1].limit_w is None or 100 <= job.attempts[-1].limit_w < 200
+    bench.exit(job, usage=playing.usage)
+    assert (job.state, second.state) == ("done", "running")
+    for record in (job, bench.state.estimator.history):
+        assert msgspec.json.decode(msgspec.json.encode(record), type=type(record)) == record

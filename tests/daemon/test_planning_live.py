@@ -107,3 +107,11 @@ def test_a_greedy_plan_that_throws_is_replaced_by_a_simpler_one(monkeypatch):
 
     monkeypatch.setattr(planner, "greedy_plan", throw)
     assert len(planner.plan_at_once(searcher._rehearsal()).starts) == 1
+
+
+def test_a_sweeps_profile_in_the_queues_folder_serves_jobs_with_its_command(queue):
+    queue.run("daemon", "start")
+    profile = Profile({"CPU": Curve((Point(1 / 600),))}, basis="measured")
+    write_profile(queue.home / "profiles/p.json", profile, ("sleep", "600"), str(queue.work))
+    assert "end at about" in submit(queue)
+    assert queue.show(1)["estimate_source"] == "measured"

@@ -33,7 +33,10 @@ class Home:
                 raise BadInputError(
                     f"{self.path} belongs to another user. Set WATTSHED_HOME to a folder of yours."
                 )
-            os.chmod(self.path, 0o700)
+            # A folder that holds other things too keeps its mode. Each of ours is private anyway.
+            ours = {os.path.basename(path).split(".")[0] for path in vars(self).values()}
+            if ours.issuperset(name.split(".")[0] for name in os.listdir(self.path)):
+                os.chmod(self.path, 0o700)
             for folder in (self.attempts, self.logs, self.meter, self.profiles):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
         except (FileExistsError, NotADirectoryError, PermissionError) as error:

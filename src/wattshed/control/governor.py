@@ -45,6 +45,7 @@ class Governor:
     def observe(self, sample: Sample, device: Device, pressure: Mapping[str, float]) -> None:
         """Take a sample that the pace has seen, and set `wanted_w`."""
         pace, demand = self._pace, self._pace.demand
+        sample = replace(sample, progress=pace.watch.progress)
         window = self._windows.add(sample, self._window_s)
         if window and window.limit_w is None and self.phase in ("timing", "off"):
             self._time(window)

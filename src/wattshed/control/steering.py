@@ -41,8 +41,8 @@ class Steering:
         pace = state.paces[job.id]
         pace.demand = state.demand(job)
         pace.observe(sample)
-        if sample.progress:
-            pace.attempt.progress = sample.progress.fraction
+        if pace.watch.progress:
+            pace.attempt.progress = pace.watch.progress.fraction
             state.reconsider_holding(job.id)
         if sample.limit_fault:
             pace.attempt.limit_fault = sample.limit_fault
@@ -98,8 +98,8 @@ class Steering:
         if outcome is None or (pace.watch.at_s is None and attempt.usage.cpu_s is None):
             return  # Nothing was seen of it.
         pace.observe(Sample(outcome.ended_at_s, attempt.usage, progress, attempt.limit_w))
-        if progress and progress.total:
-            attempt.progress = progress.fraction
+        if pace.watch.progress and pace.watch.progress.total:
+            attempt.progress = pace.watch.progress.fraction
         attempt.saved_j = saved_j(pace)
         succeeded = outcome.exit_code == 0 and not outcome.stopped
         # A later attempt may have gone on from a checkpoint.

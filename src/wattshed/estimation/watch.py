@@ -2,6 +2,9 @@
 
 from wattshed.estimation.rate import Rate
 from wattshed.model.sample import Progress, Sample
+from wattshed.model.units import MAX_DURATION_S
+
+_LEAST_COUNT, _MOST_COUNT = 1e-12, 1e24
 
 
 class Watch:
@@ -21,7 +24,7 @@ class Watch:
             self._clock_s += max(sample.at_s - self.at_s, 0.0) * relative_speed
         self.at_s = sample.at_s
         old, new = self.progress, sample.progress
-        if new is None or new == old:
+        if new is None or new == old or not _is_plausible(new):
             return
         if old is not None and (old.source, old.total) != (new.source, new.total):
             self.rate = Rate()  # The count may be in other units now.
@@ -35,14 +38,17 @@ class Watch:
     def remaining_s(self) -> float | None:
         """From the last sample. Below zero, the job should have ended by now."""
         progress, per_s = self.progress, self.rate.per_s
-        if progress is None or not progress.total or not per_s:
+        if progress is None or not progress.total or not per_s or self.whole_s is None:
             return None
         return (progress.total - progress.done) / per_s - (self._clock_s - self._progress_clock_s)
 
     @property
     def whole_s(self) -> float | None:
         """For all of the job's steps, without its start-up."""
-        per_s = self.rate.per_s
-        return (
-            self.progress.total / per_s if self.progress and self.progress.total and per_s else None
-        )
+        total, per_s = self.progress.total if self.progress else None, self.rate.per_s
+        return total / per_s if total and per_s and total / per_s < MAX_DURATION_S else None
+
+
+def _is_plausible(progress: Progress) -> bool:
+    counts = progress.done, progress.total or 0.0
+    return all(count == 0 or _LEAST_COUNT <= count <= _MOST_COUNT for count in counts)

@@ -1,0 +1,32 @@
+import pytest
+
+from wattshed.model.readings import GpuReading
+from wattshed.node.gpu_memory import PeakMemory
+from wattshed.node.power import ladder
+
+
+@pytest.mark.parametrize(
+    ("found_w", "least_w", "limits_w"),
+    [(200, 100, (200, 175, 150, 125, 100)), (70, 60, (70, 65, 60)), (75, 75, ())],
+)
+def test_the_limits_to_try_run_from_the_one_found_down_to_the_least(found_w, least_w, limits_w):
+    assert ladder(found_w, least_w) == limits_w
+
+
+@pytest.mark.parametrize(("found_w", "least_w"), [(700, 200), (336, 100), (260, 100), (1000, 200)])
+def test_every_limit_to_try_lies_in_the_cards_range(found_w, least_w):
+    limits_w = ladder(found_w, least_w)
+    assert list(limits_w) == sorted(set(limits_w), reverse=True)
+    assert (limits_w[0], limits_w[-1]) == (found_w, least_w)
+    assert len(limits_w) <= 14
+
+
+@pytest.mark.parametrize(
+    ("used", "peak"),
+    [([5, 25, 45, 15], 40), ([0, 75, 75], None), ([0, 30, 95], 95), ([3, 3], None)],
+)
+def test_peak_memory_is_unknown_where_most_of_a_card_is_taken_at_once(used, peak):
+    memory = PeakMemory()
+    for each in used:
+        memory.add([GpuReading("g", "nvidia", 0, "A", "g", 0, 100, each)], ())
+    assert memory.peak_bytes == peak
