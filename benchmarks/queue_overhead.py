@@ -119,8 +119,8 @@ def gflow(folder: Path, programs: str) -> Figures:
     (folder / "gflow/gflow.toml").write_text(settings)
 
     def finished() -> int:
-        listed = json.loads(run("gqueue", "--states", "Finished", "--output", "json"))
-        return len(listed["jobs"])
+        listed = run("gqueue", "--states", "Finished", "--output", "json")
+        return len(json.loads(listed)["jobs"]) if listed.startswith("{") else 0
 
     def work() -> None:
         run("gbatch", "--array", f"1-{JOBS}", "--max-concurrent", "2", "true")

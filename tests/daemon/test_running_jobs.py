@@ -60,7 +60,16 @@ def test_output_is_a_sized_terminal_and_input_is_empty(queue):
     assert queue.client.logs(job) == "True True 120 40 ''\n"
 
 
-@pytest.mark.parametrize("script", ["read answer", "read answer < /dev/tty", "read answer <&2", "seq 500 | more", "seq 500 | less"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "read answer",
+        "read answer < /dev/tty",
+        "read answer <&2",
+        "seq 500 | more",
+        "seq 500 | less",
+    ],
+)
 def test_no_prompt_or_pager_hangs_a_job(queue, script):
     if not shutil.which(script.split()[-1]) and "|" in script:
         pytest.skip(f"needs {script.split()[-1]}")
