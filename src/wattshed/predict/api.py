@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import get_args
 
 import torch
@@ -48,13 +49,14 @@ def predict(
     specs, notes = local_gpus() if gpus is None else (named_gpus(gpus), [])
     source = model if isinstance(model, nn.Module) else os.fspath(model)
     place = printable(shorten(source, _MAX_NAME_LENGTH)) if isinstance(source, str) else ""
-    with torch.random.fork_rng([]), located(place):
+    with torch.random.fork_rng([]), _on_the_cpu(), located(place):
         weights = load_weights()
         capture = capture_of(source, example_inputs, Step(precision, train, optimizer))
         graph = capture(batch)
         if not graph.nodes:
             raise BadInputError("the model does no work on its input.")
         limits = _batch_limits(capture, graph, weights.memory)
+        predictions = predict_graph(graph, specs, weights, limits)
     notes += _warnings(graph)
     for note in notes:
         warnings.warn(note, stacklevel=2)
@@ -65,7 +67,7 @@ def predict(
         parameters=graph.parameters,
         flops=sum(node.calls * node.operator.flops for node in graph.nodes),
         warnings=notes,
-        predictions=predict_graph(graph, specs, weights, limits),
+        predictions=predictions,
     )
 
 
@@ -80,6 +82,11 @@ def _check(model: object, batch: object, precision: object, optimizer: object) -
     ):
         if value not in choices:
             raise BadInputError(f"the {name} {quoted(value)} is not one of {', '.join(choices)}.")
+
+
+def _on_the_cpu() -> AbstractContextManager[object]:
+    """Undo the caller's default device, if there is one. Naming a device slows every call."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def _batch_limits(capture: Capture, graph: Graph, memory: MemoryModel) -> BatchLimits | None:

@@ -102,8 +102,16 @@ class Operator(Struct, frozen=True, array_like=True):
         return replace(self, traits=self.traits.union(t for t in TRAITS if traits.get(t)))
 
     @property
+    def read(self) -> tuple[Tensor, ...]:
+        """The inputs, as far as they are read. A gather reads only the rows that it picks."""
+        if self.kind != "gather":
+            return self.inputs
+        picked = max(tensor.elements for tensor in self.outputs)
+        return tuple(replace(t, elements=min(t.elements, picked)) for t in self.inputs)
+
+    @property
     def elements(self) -> int:
-        return max((tensor.elements for tensor in self.inputs + self.outputs), default=0)
+        return max((tensor.elements for tensor in self.read + self.outputs), default=0)
 
     @property
     def flops(self) -> int:
@@ -120,9 +128,7 @@ class Operator(Struct, frozen=True, array_like=True):
 
     @property
     def read_bytes(self) -> int:
-        if self.kind == "gather":  # It reads only the rows that it picks.
-            return sum(min(tensor.bytes, self.written_bytes) for tensor in self.inputs)
-        return sum(tensor.bytes for tensor in self.inputs)
+        return sum(tensor.bytes for tensor in self.read)
 
 
 class Node(Struct, array_like=True):

@@ -145,7 +145,7 @@ def step_s_of(work: Work, costs: Costs) -> float:
 
 
 def _sizes(operator: Operator) -> tuple[int, ...]:
-    tensors = operator.inputs + operator.outputs
+    tensors = operator.read + operator.outputs
     largest = max(tensors, key=lambda tensor: tensor.elements)
     items = [tensor.item_bytes for tensor in tensors if 2 * tensor.elements >= largest.elements]
     product = operator.product

@@ -67,7 +67,7 @@ def load_weights(path: str = SHIPPED) -> Weights:
     members, features, width = header.occupancy_shape
     occupancy = [GraphNetwork(features, width) for _ in range(members)]
     weights = Weights(operator, occupancy, header.vocabulary, header.memory, header.experience)
-    _all_of(weights).requires_grad_(False).load_state_dict(state)
+    _all_of(weights).float().requires_grad_(False).load_state_dict(state)
     return weights
 
 

@@ -30,7 +30,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled here, and importing the compiler takes seconds.
+        return False  # Nothing is compiled here, so each call can skip the guard against it.
 
     def stand_in(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A tensor with the same shape and no data, counted as allocated from now on."""

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch._dynamo  # The shape functions import it, which would stall the first prediction.
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 

@@ -1,0 +1,40 @@
+"""The labels that `benchmarks/gpu/predict_labels.py` gathers."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.prediction.labels import Label, gpu_named
+from benchmarks.prediction.vision import timm_family
+from wattshed.predict.capture.sources import Step, capture_of
+
+FORMAT = "wattshed-labels/1"
+
+
+def read_collected(path: Path) -> list[Label]:
+    """The script's own output, or a report that has it anywhere inside."""
+    documents = list(_documents(json.loads(path.read_text())))
+    if not documents:
+        raise SystemExit(f'{path} has nothing with "format": "{FORMAT}".')
+    return [_label(row, one["gpu"]) for one in documents for row in one["labels"]]
+
+
+def _documents(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and value.get("format") == FORMAT:
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _documents(item)
+
+
+def _label(row: dict[str, Any], gpu: str) -> Label:
+    capture = capture_of(row["model"], row["input"], Step(row["precision"], row["train"], "adam"))
+    return Label(
+        table="collected",
+        name=row["model"],
+        family=timm_family(row["model"].removeprefix("timm:")) or row["model"],
+        gpu=gpu_named(gpu),
+        graph=capture(row["batch"]),
+        **{key: row[key] for key in ("step_s", "energy_j", "memory_bytes", "occupancy")},
+    )

@@ -1,0 +1,67 @@
+"""Fits DNN-occu's network to one or more numbers for each graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.prediction.labels import cached_network, digest
+from wattshed.predict.graph_encoding import Graphs, join_graphs
+from wattshed.predict.graph_network import GraphNetwork
+
+
+@dataclass(frozen=True)
+class Settings:
+    width: int = 32
+    updates: int = 900
+    batch: int = 32
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.1
+
+
+def fitted(
+    graphs: Sequence[Graphs], targets: np.ndarray, draws: np.ndarray, settings: Settings, seed: int
+) -> GraphNetwork:
+    """Like `fit`, but only once for the same data."""
+    return cached_network(
+        GraphNetwork(graphs[0].nodes.shape[2], settings.width, targets.shape[1]),
+        (digest(*(graph.nodes for graph in graphs), targets, draws), settings, seed),
+        lambda: fit(graphs, targets, draws, settings, seed),
+    )
+
+
+def fit(
+    graphs: Sequence[Graphs], targets: np.ndarray, draws: np.ndarray, settings: Settings, seed: int
+) -> GraphNetwork:
+    """`targets` has a row for each graph, with NaN for unknown. `draws` is 0 for those held out."""
+    torch.manual_seed(seed)
+    network = GraphNetwork(graphs[0].nodes.shape[2], settings.width, targets.shape[1])
+    optimizer = torch.optim.AdamW(
+        network.parameters(), weight_decay=settings.weight_decay, fused=True
+    )
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, settings.learning_rate, settings.updates, pct_start=0.1
+    )
+    wanted = torch.tensor(targets, dtype=torch.float32)
+    drawn = torch.multinomial(torch.tensor(draws), settings.updates * settings.batch, True)
+    for rows in drawn.split(settings.batch):
+        known = wanted[rows].isfinite()
+        got = network(_cut(graphs, rows))
+        optimizer.zero_grad()
+        nn.functional.smooth_l1_loss(got[known], wanted[rows][known], beta=0.1).backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+    return network
+
+
+@torch.no_grad()
+def predict(network: GraphNetwork, graphs: Sequence[Graphs], rows: np.ndarray) -> np.ndarray:
+    batches = torch.tensor(rows).split(128)
+    return torch.cat([network(_cut(graphs, batch)) for batch in batches]).double().numpy()
+
+
+def _cut(graphs: Sequence[Graphs], rows: Tensor) -> Graphs:
+    return join_graphs([graphs[row] for row in rows.tolist()])
