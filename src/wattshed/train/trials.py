@@ -30,6 +30,7 @@ _WINDOW = 160
 _MIN_WINDOW = 40
 _TRIAL_COST = 200
 _MAX_KEPT_BYTES = 2**29
+_STANDARD_ERRORS = 2  # By which a rival must win.
 
 
 class Reviews:
@@ -145,19 +146,24 @@ class Replays:
         if rival_losses is None or present_losses is None:
             return False
         gains = torch.cat(self._setup.transport.exchange(present_losses - rival_losses))
-        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
+        return bool(gains.mean() > _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)))
 
     def _losses_after(self, count: int, batches: float) -> Tensor | None:
         # Memory is tried before any all-reduce, so that no rank is left waiting in one.
         team = _unless_out_of_memory(lambda: self._team(count))
         if not all(self._setup.transport.exchange(team is not None)) or team is None:
             return None
-        for round_ in range(int(batches) // count):
+        module, layout = team.learners.each[0].module, self._setup.layout
+        # More learners lower the noise at once, and would win any short trial by that alone. But a
+        # moving average or a decay removes noise too, so what is scored is the second half's mean.
+        rounds, mean = max(int(batches) // count, 1), layout.new_vector()
+        for round_ in range(rounds):
             team.gradients(self._round(round_, count), round_)
             team.update(count, round_)
-        module, layout = team.learners.each[0].module, self._setup.layout
+            if round_ >= rounds // 2:
+                mean.lerp_(team.rule.latest(), 1 / (round_ - rounds // 2 + 1))
         buffers = central.mean_buffers(team.learners, self._setup.transport)
-        central.publish(module, layout, team.rule.latest(), buffers)
+        central.publish(module, layout, mean, buffers)
         with torch.no_grad(), side_streams(layout.device, seed=0):  # The same dropout for both.
             losses = [
                 self._setup.objective.loss(module, to_device(batch, layout.device))
