@@ -56,6 +56,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     cpus: PositiveCount | None = None
     mem_bytes: Bytes | None = None
     node: str | None = None
+    share: bool | None = None
 
     deadline_s: Instant | None = None
     expect_s: Positive | None = None
@@ -158,6 +159,9 @@ class Attempt(Struct, omit_defaults=True):
     limit_fault: str | None = None
     levels: list[Level] = field(default_factory=list)
     saved_j: float | None = None
+    # The jobs that it has shared its GPU with, and the device-seconds that its part of that saved.
+    shared_with: tuple[int, ...] = ()
+    gained_s: float | None = None
     stopping: StopReason | None = None
     usage: Usage = Usage()
     outcome: Outcome | None = None
@@ -195,6 +199,8 @@ class Job(Struct, omit_defaults=True):
     retries_used: int = 0
     # The share of its work that a restartable job had left when it was last stopped.
     left: float = 1.0
+    # Set once it has run out of memory beside another job.
+    runs_alone: bool = False
     ended_at_s: float | None = None
     hooks: list[Hook] = field(default_factory=list)
     hooks_issued: int = 0
