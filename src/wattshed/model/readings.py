@@ -35,6 +35,7 @@ class GpuReading(Struct, frozen=True, omit_defaults=True):
     max_limit_w: float | None = None
     default_limit_w: float | None = None
     utilization: float | None = None  # the share of time in which any kernel ran
+    occupancy: float | None = None  # the share of its warp slots in use, idle time included
     clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
     capped: bool | None = None  # the power limit is holding the clock down
