@@ -34,6 +34,8 @@ enum {
     HOT = 1 << 12,
     NO_HANDLE = 1 << 13,
     NO_PROCESS_LIST = 1 << 14,
+    NO_GPM_SAMPLE = 1 << 15,
+    NO_GPM_METRIC = 1 << 16,
 };
 
 typedef struct {
@@ -46,8 +48,10 @@ typedef struct nvmlDevice_st {
     int64_t parent, mig, multiprocessors, bus, memory_bytes, faults;
     int64_t clock_mhz, memory_clock_mhz; /* locked, or 0 */
     int64_t sets, process_count;
+    int64_t gpm, gpm_calls;
     double min_w, max_w, default_w, limit_w, draw_w;
     double energy_j, settled_s, counter_zero_j;
+    double occupancy, occupied_s; /* the second is the first's integral, up to settled_s */
     Process processes[MAX_PROCESSES];
 } Card;
 
@@ -203,6 +207,7 @@ nvmlReturn_t nvmlDeviceSetPowerManagementLimit(nvmlDevice_t card, unsigned milli
     flock(file, LOCK_EX);
     double at_s = now_s();
     card->energy_j += power_w(card) * (at_s - card->settled_s);
+    card->occupied_s += card->occupancy * (at_s - card->settled_s);
     card->settled_s = at_s;
     card->limit_w = watts;
     flock(file, LOCK_UN);
@@ -295,6 +300,61 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t card, unsigned
 nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t card, unsigned *count,
                                                       nvmlProcessInfo_t *out) {
     return list_processes(card, 1, count, out);
+}
+
+/* GPM. Of its metrics there is SM occupancy alone. */
+
+struct nvmlGpmSample_st {
+    const Card *card;
+    double at_s, occupied_s;
+};
+
+nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t card, nvmlGpmSupport_t *support) {
+    if (support->version != NVML_GPM_SUPPORT_VERSION) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    card->gpm_calls++;
+    support->isSupportedDevice = card->gpm;
+    return check(card);
+}
+
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) {
+    *sample = calloc(1, sizeof **sample);
+    return *sample ? NVML_SUCCESS : NVML_ERROR_MEMORY;
+}
+
+nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) {
+    free(sample);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t card, nvmlGpmSample_t sample) {
+    TRY(check(card));
+    card->gpm_calls++;
+    if (!card->gpm) return NVML_ERROR_NOT_SUPPORTED;
+    LACKS(card, NO_GPM_SAMPLE);
+    flock(file, LOCK_EX);
+    sample->card = card;
+    sample->at_s = now_s();
+    sample->occupied_s = card->occupied_s + card->occupancy * (sample->at_s - card->settled_s);
+    flock(file, LOCK_UN);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
+    if (request->version != NVML_GPM_METRICS_GET_VERSION)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    nvmlGpmSample_t older = request->sample1, newer = request->sample2;
+    double seconds = newer->at_s - older->at_s;
+    if (older->card != newer->card || seconds <= 0.1) return NVML_ERROR_INVALID_ARGUMENT;
+    for (unsigned i = 0; i < request->numMetrics; i++) {
+        nvmlGpmMetric_t *metric = &request->metrics[i];
+        int known = metric->metricId == NVML_GPM_METRIC_SM_OCCUPANCY &&
+                    !(newer->card->faults & NO_GPM_METRIC);
+        metric->nvmlReturn = known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        /* Rounded, so that a steady 100% does not come out a hair above it. */
+        double percent = 100 * (newer->occupied_s - older->occupied_s) / seconds;
+        metric->value = known ? (int64_t)(percent * 1000 + 0.5) / 1000.0 : 0;
+    }
+    return NVML_SUCCESS;
 }
 
 /* MIG */

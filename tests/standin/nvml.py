@@ -6,6 +6,8 @@ script plays a GPU program like this:
     from nvml import AT_LIMIT, my_card      # after sys.path.insert(0, FOLDER)
     card = my_card()
     card.draw_w = AT_LIMIT
+    card.add_process(os.getpid())
+    card.occupancy = 0.3                    # read only from a card with `gpm`, such as H100
     print(card.limit_w)
 """
 
@@ -26,17 +28,19 @@ DRIVER_NOT_LOADED, VERSION_MISMATCH = 9, 18
 _STATE_VARIABLE = "WATTSHED_STANDIN_NVML"
 
 # `limit_w` is the limit that the card is found at, `slices` the sizes of its MIG slices in
-# sevenths, and `bus` its PCI bus (by default in the order of the list).
+# sevenths, `bus` its PCI bus (by default in the order of the list), and `gpm` whether it measures
+# its occupancy.
 Spec = namedtuple(
     "Spec",
-    "name memory_bytes min_w default_w max_w idle_w limit_w slices bus",
-    defaults=(None, None, None),
+    "name memory_bytes min_w default_w max_w idle_w limit_w slices bus gpm",
+    defaults=(None, None, None, False),
 )
 A100 = Spec("NVIDIA A100-PCIE-40GB", 40 * GIB, 150, 250, 250, 35)
 V100 = Spec("Tesla V100-PCIE-32GB", 32 * GIB, 100, 250, 250, 25)
 T4 = Spec("Tesla T4", 15 * GIB, 60, 70, 70, 10)
 RTX_3090 = Spec("NVIDIA GeForce RTX 3090", 24 * GIB, 100, 350, 375, 20, limit_w=200)
-H100_MIG = Spec("NVIDIA H100 80GB HBM3", 80 * GIB, 200, 700, 700, 70, slices=(4, 2, 1))
+H100 = Spec("NVIDIA H100 80GB HBM3", 80 * GIB, 200, 700, 700, 70, gpm=True)
+H100_MIG = H100._replace(slices=(4, 2, 1))
 
 
 class Fault(enum.IntFlag):
@@ -57,6 +61,8 @@ class Fault(enum.IntFlag):
     HOT = enum.auto()
     NO_HANDLE = enum.auto()
     NO_PROCESS_LIST = enum.auto()
+    NO_GPM_SAMPLE = enum.auto()
+    NO_GPM_METRIC = enum.auto()
 
 
 def _fields(kind, names):
@@ -71,9 +77,9 @@ class _Card(ctypes.Structure):
     _fields_ = (
         *_fields(ctypes.c_char * 96, "name uuid"),
         *_fields(ctypes.c_int64, "parent mig multiprocessors bus memory_bytes faults"),
-        *_fields(ctypes.c_int64, "clock_mhz memory_clock_mhz sets process_count"),
+        *_fields(ctypes.c_int64, "clock_mhz memory_clock_mhz sets process_count gpm gpm_calls"),
         *_fields(ctypes.c_double, "min_w max_w default_w limit_w draw_w"),
-        *_fields(ctypes.c_double, "energy_j settled_s counter_zero_j"),
+        *_fields(ctypes.c_double, "energy_j settled_s counter_zero_j occupancy occupied_s"),
         ("processes", _Process * 16),
     )
 
@@ -90,6 +96,7 @@ class Card:
     """A board or a slice. Read or assign `draw_w` (capped by the limit), `limit_w` and `faults`.
 
     `clock_mhz` and `memory_clock_mhz` are the locks (0 for none), and `sets` counts setter calls.
+    Assign `occupancy` from 0 to 1. `gpm_calls` counts the queries and samples that measure it.
     """
 
     def __init__(self, state, file):
@@ -134,6 +141,7 @@ class Card:
         try:
             now_s = time.monotonic()
             state.energy_j += min(state.draw_w, state.limit_w) * (now_s - state.settled_s)
+            state.occupied_s += state.occupancy * (now_s - state.settled_s)
             state.settled_s = now_s
             yield
         finally:
@@ -204,6 +212,7 @@ def _board(index, spec):
         uuid=f"GPU-{0x5FD40000 + index * 0x1111111:08x}-0000-4000-8000-{index:012x}".encode(),
         parent=-1,
         mig=spec.slices is not None,
+        gpm=spec.gpm,
         bus=index + 1 if spec.bus is None else spec.bus,
         memory_bytes=spec.memory_bytes,
         min_w=spec.min_w,
@@ -222,6 +231,7 @@ def _slice(parent, spec, number, sevenths):
         name=f"{spec.name} MIG {sevenths}g.{memory_gib}gb".encode(),
         uuid=f"MIG-{parent:04x}{number:04x}-0000-5000-8000-{number:012x}".encode(),
         parent=parent,
+        gpm=spec.gpm,
         multiprocessors=16 * sevenths,
         memory_bytes=memory_gib * GIB,
     )

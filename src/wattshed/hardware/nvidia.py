@@ -6,6 +6,7 @@ from typing import Any
 import pynvml as nvml
 from msgspec.structs import replace
 
+from wattshed.hardware.gpm import OccupancyGauges
 from wattshed.hardware.gpu import Board, CardError, DriverError, NoDriverError, checked_processes
 from wattshed.hardware.sysfs import has_pci_gpu
 from wattshed.model.readings import GpuProcess, GpuReading
@@ -18,6 +19,7 @@ _CAPPED, _HOT = 0x4, 0x8 | 0x20 | 0x40 | 0x80
 
 class Nvidia:
     def __init__(self) -> None:
+        self._gauges = OccupancyGauges()
         try:
             nvml.nvmlInit()
         except Exception as error:
@@ -46,13 +48,18 @@ class Nvidia:
         board = replace(board, bus_id=pci and f"{pci.domain:08x}:{pci.bus:02x}:{pci.device:02x}")
         mig_mode = _optional(nvml.nvmlDeviceGetMigMode, handle)
         if not mig_mode or mig_mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
-            return replace(board, gpus=(_with_contents(card, handle),))
+            return replace(
+                board, gpus=(self._measured(_with_contents(card, handle), handle, handle),)
+            )
         slices = _slice_handles(handle)
         if not slices:
             fault = "MIG is on, and it has no slices. Create some with nvidia-smi mig."
             return replace(board, gpus=(replace(card, fault=fault),))
-        gpus = tuple(_read_slice(card, one) for one in slices)
+        gpus = tuple(self._measured(_read_slice(card, one), handle, one) for one in slices)
         return replace(board, gpus=gpus, sizes=_slice_sizes(slices, gpus))
+
+    def _measured(self, gpu: GpuReading, board_handle: Any, handle: Any) -> GpuReading:
+        return replace(gpu, occupancy=self._gauges.read(gpu, board_handle, handle))
 
 
 def _start_error(error: Exception) -> Exception:
