@@ -36,3 +36,9 @@ def test_an_outsider_has_what_is_left_and_never_a_jobs_time():
     for at_s in range(104, 112):
         use.saw_outsider(at_s)
     assert divide(use, 2 * 30 + 8 * 200, (106, 200)) == (2, 60, 4, 800)
+
+
+def test_jobs_that_share_a_card_hold_it_once():
+    use = CardUse()
+    use.saw_idle(30)
+    assert divide(use, 4 * 30 + 6 * 250, (101, 106), (102, 104), (105, 107)) == (4, 120, 0, 0)

@@ -102,3 +102,21 @@ def test_jobs_that_share_a_device_do_not_hide_each_other(tmp_path):
     text = (tmp_path / "r.html").read_text()
     tops = re.findall(r'</title>\s*<path d="M [\d.]+ ([\d.]+)', text)[:2]
     assert len(set(tops)) == 2
+
+
+def test_runs_that_overlap_share_the_cards_hours_and_a_gap_is_a_pause(tmp_path):
+    jobs = tuple(WorkloadJob(name, "p", HOUR) for name in ("first", "second"))
+    runs = tuple(
+        Stretch(name, ("a/0",), start_h * HOUR, end_h * HOUR, 400, 1, None)
+        for name, start_h, end_h in (("first", 0, 3), ("second", 1, 2), ("second", 3, 4))
+    )
+    result = Simulated("wattshed", replace(RESULT.summary, energy_j=None), runs)
+    write_report(str(tmp_path / "r.html"), replace(WORKLOAD, jobs=jobs), [result], [], Cost())
+    rows = carried_rows((tmp_path / "r.html").read_text(), "job")
+    hours = {row["name"]: float(row["gpu_s"]) / HOUR for row in rows}
+    assert hours == {"first": 2.5, "second": 1.5, "idle cards": 6}
+    first, second = open_page(tmp_path / "r.html")["hovers"]
+    assert "shared with second" in first
+    assert "paused" not in first
+    for words in ("ran 2h from", "shared with first", "paused for 1h"):
+        assert words in second

@@ -23,6 +23,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     state: State | None = None
     deadline_s: float | None = None
     energy: Energy = Energy()
+    shared_with: tuple[int, ...] = ()
+    gained_s: float | None = None
 
 
 def entry_of(job: Job, attempt: Attempt) -> Entry:
@@ -41,4 +43,6 @@ def entry_of(job: Job, attempt: Attempt) -> Entry:
         job.state if attempt is job.attempts[-1] else None,
         job.spec.deadline_s,
         attempt.usage.energy,
+        attempt.shared_with,
+        attempt.gained_s,
     )

@@ -1,6 +1,6 @@
 """Who used how many joules: charges, added up into the rows of a statement."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -26,6 +26,8 @@ class Charge(Struct, frozen=True):
     name: str | None = None
     user: str | None = None
     group: str | None = None
+    shared_with: tuple[int, ...] = ()
+    gained_s: float | None = None
 
 
 class Row(Struct, frozen=True):
@@ -40,6 +42,9 @@ class Row(Struct, frozen=True):
     jobs: int
     gpu_s: float
     energy: Energy
+    # The jobs that its jobs shared a GPU with, and the estimated GPU seconds that this saved.
+    shared_with: tuple[int, ...] = ()
+    gained_s: float | None = None
 
 
 class Statement(Struct, frozen=True):
@@ -83,6 +88,11 @@ def statement_of(
     return Statement(by, rows, _row("total", "total", charges), cost, simulated, len(unmetered))
 
 
+def gain_of(parts: Iterable[Charge | Row]) -> float | None:
+    gains_s = [each.gained_s for each in parts if each.gained_s is not None]
+    return sum(gains_s) if gains_s else None
+
+
 def _name_of(charge: Charge, by: By) -> str:
     if charge.kind != "job":
         return f"{charge.node}: {_NAMES[charge.kind]}" if by == "node" else _NAMES[charge.kind]
@@ -97,7 +107,9 @@ def _row(kind: Kind | Literal["total"], name: str, charges: Sequence[Charge]) ->
     )
     jobs = len({(each.id, each.name) for each in charges if each.kind == "job"})
     energy = sum((each.energy for each in charges), Energy())
-    return Row(kind, name, id, user, group, node, jobs, sum(e.gpu_s for e in charges), energy)
+    gpu_s = sum(each.gpu_s for each in charges)
+    partners = tuple(sorted({partner for each in charges for partner in each.shared_with}))
+    return Row(kind, name, id, user, group, node, jobs, gpu_s, energy, partners, gain_of(charges))
 
 
 def _at_rate(energy_j: float | None, per_kwh: float | None) -> float | None:

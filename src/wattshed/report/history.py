@@ -7,29 +7,41 @@ from wattshed.model.energy import Energy, Source, weakest
 from wattshed.model.history import History
 from wattshed.model.ledger import Entry
 from wattshed.report.accounts import Charge
+from wattshed.report.overlap import Stay, device_seconds
 
 
 def charges_of(history: History) -> list[Charge]:
-    return [*(_job_charge(entry, history) for entry in history.entries), *_card_charges(history)]
+    stays = [_stay_inside(entry, history) for entry in history.entries]
+    jobs = zip(history.entries, stays, device_seconds(stays), strict=True)
+    return [*(_job_charge(*job, history) for job in jobs), *_card_charges(history)]
 
 
 def end_of(entry: Entry, history: History) -> float:
     return history.now_s if entry.ended_at_s is None else entry.ended_at_s
 
 
-def _job_charge(entry: Entry, history: History) -> Charge:
+def _stay_inside(entry: Entry, history: History) -> Stay:
+    """Its GPUs, and its time inside the period."""
+    typed = zip(entry.devices, entry.device_types, strict=True)
+    gpus = [device for device, type_name in typed if type_name != CPU_TYPE]
+    end_s = min(end_of(entry, history), history.end_s)
+    return Stay(gpus, max(entry.started_at_s, history.start_s), end_s)
+
+
+def _job_charge(entry: Entry, stay: Stay, gpu_s: float, history: History) -> Charge:
     """An attempt that crosses an end of the period is charged by its time inside."""
-    start_s, end_s = entry.started_at_s, end_of(entry, history)
-    inside_s = max(min(end_s, history.end_s) - max(start_s, history.start_s), 0.0)
-    energy = entry.energy
-    if inside_s < end_s - start_s:
-        share = inside_s / (end_s - start_s)
+    inside_s = max(stay.end_s - stay.start_s, 0.0)
+    whole_s = end_of(entry, history) - entry.started_at_s
+    energy, gained_s = entry.energy, entry.gained_s
+    if inside_s < whole_s:
+        share = inside_s / whole_s
         energy = Energy(
             *_part(energy.gpu_j, energy.gpu_source, share),
             *_part(energy.cpu_j, energy.cpu_source, share),
         )
-    gpu_s = inside_s * sum(name != CPU_TYPE for name in entry.device_types)
-    return Charge("job", entry.node, gpu_s, energy, entry.job, entry.name, entry.user, entry.group)
+        gained_s = gained_s and gained_s * share
+    who = entry.job, entry.name, entry.user, entry.group
+    return Charge("job", entry.node, gpu_s, energy, *who, entry.shared_with, gained_s)
 
 
 def _part(

@@ -7,11 +7,12 @@ from wattshed.config.settings import Cost
 from wattshed.model.deadlines import format_time
 from wattshed.model.history import History
 from wattshed.model.ledger import Entry
-from wattshed.model.units import format_energy
+from wattshed.model.units import format_duration, format_energy
 from wattshed.report import energy_page, page, power_chart
 from wattshed.report.accounts import By, statement_of
 from wattshed.report.history import charges_of, end_of
 from wattshed.report.power_chart import Draw
+from wattshed.report.statements import partners_text
 from wattshed.report.time_axis import TimeAxis
 from wattshed.report.timeline import Bar, Lane, Verdict, Visit
 
@@ -37,6 +38,7 @@ def history_page(history: History, by: By, cost: Cost) -> str:
         *energy_page.headline_figures(statements[0]),
         ("Jobs", f"{statements[0].total.jobs:,}"),
         *_deadline_figures(bars),
+        *_sharing_figures(statements[0].total.gained_s),
     ]
     period = f"From {format_time(history.start_s)} to {format_time(history.end_s)}."
     return page.render_page(
@@ -62,6 +64,12 @@ def _deadline_figures(bars: list[Bar]) -> Iterable[tuple[str, str]]:
     met, missed = (sum(bar.verdict == v for bar in bars) for v in ("met its deadline", "missed"))
     if met or missed:
         yield "Deadlines met", f"{met:,} of {met + missed:,}"
+
+
+def _sharing_figures(gained_s: float | None) -> Iterable[tuple[str, str]]:
+    if gained_s is not None:
+        change = "lost to" if gained_s < 0 else "gained by"
+        yield f"GPU time {change} sharing, estimated", format_duration(abs(gained_s))
 
 
 def _lanes(history: History) -> list[Lane]:
@@ -100,6 +108,11 @@ def _bar(entry: Entry, history: History) -> Bar:
     ):
         if energy_j is not None:
             details.append(f"{part} {format_energy(energy_j)} ({source})")
+    if entry.shared_with:
+        details.append(f"shared with {partners_text(entry.shared_with)}")
+    if (gained_s := entry.gained_s) is not None:
+        change = "lost" if gained_s < 0 else "gained"
+        details.append(f"{change} {format_duration(abs(gained_s))} of GPU time (estimated)")
     verdict = _verdict(entry, end_s)
     deadline_s = None if verdict == "did not finish" else entry.deadline_s
     name, detail = f"{entry.job} {entry.name}", ", ".join(details)

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import floor, log10
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 from wattshed.model.energy import Energy
 from wattshed.model.text import counted, printable, shorten
 from wattshed.model.units import UNKNOWN
-from wattshed.report.accounts import J_PER_KWH, Row, Statement
+from wattshed.report.accounts import J_PER_KWH, Row, Statement, gain_of
 
 NOT_WALL_POWER = (
     "This is not wall power. It is what the GPUs drew, idle or busy, and the CPU energy of jobs. "
@@ -21,10 +21,15 @@ SIMULATED_NOT_WALL_POWER = (
     "This is not wall power. It is the simulated draw of the GPUs alone, idle or busy. CPUs, "
     "fans, disks, power supplies and cooling are left out, so a bill would be higher."
 )
+_SHARING = (
+    "Jobs that shared a GPU split its hours evenly. Hours gained are an estimate of the GPU hours "
+    "that sharing saved against running alone, and are negative where it cost some."
+)
 _NAME_WIDTH = 48
+_MOST_PARTNERS = 4
 _CSV_COLUMNS = (
     "kind name id user group node jobs gpu_s energy_kwh energy_j gpu_energy_j cpu_energy_j "
-    "gpu_source cpu_source cost currency co2_kg"
+    "gpu_source cpu_source cost currency co2_kg shared_with gained_s"
 )
 
 
@@ -58,6 +63,8 @@ def remarks_on(statement: Statement) -> list[str]:
     if statement.unmetered and not statement.simulated:
         jobs = counted(statement.unmetered, "job")
         remarks.append(f"The GPU energy of {jobs} is unknown, and is missing from these sums.")
+    if statement.total.shared_with:
+        remarks.append(_SHARING)
     rates = {"per_kwh": statement.cost.per_kwh, "co2_kg_per_kwh": statement.cost.co2_kg_per_kwh}
     if unset := [name for name, rate in rates.items() if rate is None]:
         remarks.append(f"For cost and CO2, set {' and '.join(unset)} under [cost] in config.toml.")
@@ -68,6 +75,13 @@ def figures_like(largest: float | None) -> Callable[[float | None], str]:
     """A format with enough decimals to give a column's largest figure four digits."""
     decimals = min(max(3 - floor(log10(largest)), 2), 9) if largest else 2
     return lambda value: UNKNOWN if value is None else f"{value:,.{decimals}f}"
+
+
+def partners_text(partners: Sequence[object]) -> str:
+    """The first few, and a count of the rest."""
+    shown = partners if len(partners) <= _MOST_PARTNERS else partners[: _MOST_PARTNERS - 1]
+    rest = len(partners) - len(shown)
+    return ", ".join(map(str, shown)) + (f" and {rest:,} more" if rest else "")
 
 
 def kwh(energy_j: float | None) -> float | None:
@@ -93,6 +107,7 @@ def csv_of(statement: Statement) -> str:
         view = _view(statement, row)
         view |= {f"{part}_source": source for part, source in view["energy_source"].items()}
         view |= {"energy_kwh": kwh(row.energy.total_j), "currency": statement.cost.currency}
+        view["shared_with"] = " ".join(map(str, row.shared_with))
         writer.writerow([_csv_cell(view[column]) for column in columns])
     return text.getvalue()
 
@@ -123,6 +138,8 @@ def _view(statement: Statement, row: Row) -> dict[str, Any]:
         "energy_source": statement.sources(energy),
         "cost": statement.price(energy.total_j),
         "co2_kg": statement.co2_kg(energy.total_j),
+        "shared_with": list(row.shared_with),
+        "gained_s": row.gained_s,
     }
 
 
@@ -136,7 +153,8 @@ def _abridged(statement: Statement, most: int | None) -> list[Row]:
         sum(row.gpu_s for row in rest),
         sum((row.energy for row in rest), Energy()),
     )
-    others = Row("job", counted(len(rest), f"other {statement.by}"), None, None, None, None, *sums)
+    name = counted(len(rest), f"other {statement.by}")
+    others = Row("job", name, None, None, None, None, *sums, gained_s=gain_of(rest))
     return [*jobs[:most], others, *statement.rows[len(jobs) :]]
 
 
@@ -159,6 +177,10 @@ def _columns(statement: Statement) -> Iterable[_Column]:
         yield _Column("Jobs", lambda row: f"{row.jobs:,}" if row.jobs else "")
     if total.gpu_s:
         yield figure("GPU hours", lambda row: row.gpu_s / 3600)
+    if by == "job":
+        partners = of_a_job(lambda row: partners_text(row.shared_with))
+        yield _Column("Shared with", partners, is_figure=False)
+    yield _gain_column(total)
     yield figure("kWh", lambda row: kwh(row.energy.total_j))
     if cost.per_kwh is not None:
         heading = f"Cost, {cost.currency}" if cost.currency else "Cost"
@@ -166,6 +188,17 @@ def _columns(statement: Statement) -> Iterable[_Column]:
     if cost.co2_kg_per_kwh is not None:
         yield figure("CO2, kg", lambda row: statement.co2_kg(row.energy.total_j))
     yield _Column("Source", lambda row: _sources(statement, row), is_figure=False)
+
+
+def _gain_column(total: Row) -> _Column:
+    spelled = figures_like(total.gpu_s / 3600)
+
+    def text(row: Row) -> str:
+        if row.gained_s is None:
+            return UNKNOWN if row.shared_with else ""
+        return spelled(row.gained_s / 3600)
+
+    return _Column("Hours gained", text)
 
 
 def _sources(statement: Statement, row: Row) -> str:

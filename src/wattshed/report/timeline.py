@@ -1,7 +1,7 @@
 """The chart of which job held which device when, with its deadline."""
 
-from collections.abc import Sequence
-from itertools import groupby, pairwise
+from collections.abc import Iterable, Sequence
+from itertools import count, groupby
 from typing import Literal, NamedTuple
 
 from matplotlib.artist import Artist
@@ -27,6 +27,7 @@ _COLOURS: dict[Verdict, str] = {
     "did not finish": PALETTE[7],
 }
 _LIMITED_COLOUR = "#f5c542"
+_PAUSED_COLOUR = "#4a5262"
 # Past these a page grows slow, or the detail could not be seen anyway.
 _MOST_NAMED_LANES = 48
 _MOST_VECTOR_BARS = 3000
@@ -34,6 +35,7 @@ _MOST_TIED_DEADLINES = 120
 _CHARACTERS_ACROSS = 150
 _LABEL_WIDTH = 17
 _HALF_HEIGHT = 0.3
+_TRACK_GAP = 0.04
 _DEADLINE_RISE = 0.43
 _HANDOVER_S = 1.0
 
@@ -56,6 +58,7 @@ class Bar(Struct, frozen=True):
     # The stretches that it ran below the default power limit.
     limited: tuple[tuple[float, float], ...] = ()
     detail: str = ""
+    paused: tuple[tuple[float, float], ...] = ()
 
     @property
     def late_s(self) -> float:
@@ -82,11 +85,16 @@ def timeline(
     crowded = len(lanes) > _MOST_NAMED_LANES
     if crowded:
         lanes = sorted(lanes, key=lambda lane: lane.type)
-    height_inches = min(5 + 0.008 * len(lanes), 12) if crowded else 1.1 + 0.34 * len(lanes)
+    placed = _places(lanes, bars, 0.5 if crowded else _HALF_HEIGHT)
+    is_shared = any(each.bottom - each.top < 1.5 * _HALF_HEIGHT for each in placed)
+    rows_inches = (0.55 if is_shared else 0.34) * len(lanes)
+    height_inches = min(5 + 0.008 * len(lanes), 12) if crowded else 1.1 + rows_inches
     with chart(height_inches=height_inches) as drawing:
-        picture = _Picture(drawing, lanes, bars, axis, crowded)
+        picture = _Picture(drawing, lanes, bars, placed, axis, crowded)
         picture.draw(visits)
     caption = "One row for each device."
+    if is_shared and not crowded:
+        caption += " Jobs that shared one lie one above the other."
     if picture.hoverable:
         caption += " Point at a bar or a deadline for its details."
     elif crowded:
@@ -100,20 +108,21 @@ class _Picture:
         drawing: Drawing,
         lanes: Sequence[Lane],
         bars: Sequence[Bar],
+        placed: Sequence[_Place],
         axis: TimeAxis,
         crowded: bool,
     ) -> None:
         self._drawing, self._axes, self._axis = drawing, drawing.axes[0], axis
         self._lanes, self._bars, self._crowded = lanes, bars, crowded
         self._row_of = {lane.device: row for row, lane in enumerate(lanes)}
-        self._placed = _places(lanes, bars, 0.5 if crowded else _HALF_HEIGHT)
+        self._placed = placed
         self.hoverable = len(self._placed) <= _MOST_VECTOR_BARS
 
     def draw(self, visits: Sequence[Visit]) -> None:
         self._drawing.figure.set_dpi(200)
         keys = self._draw_bars() + self._draw_outsiders(visits)
         if not self._crowded:
-            keys += self._draw_limits()
+            keys += self._draw_pauses() + self._draw_limits()
             self._write_names()
         if self.hoverable or not self._crowded:
             keys += self._draw_deadlines()
@@ -154,6 +163,20 @@ class _Picture:
             return []
         self._axes.add_collection(PolyCollection(bands, facecolors=PALETTE[1], zorder=0.9))
         return [Patch(color=PALETTE[1], label="outsider")]
+
+    def _draw_pauses(self) -> list[Artist]:
+        boxes = [
+            _box(start_s, end_s, top, bottom)
+            for bar, top, bottom in self._placed
+            for start_s, end_s in bar.paused
+        ]
+        if not boxes:
+            return []
+        rasterized = len(boxes) > _MOST_VECTOR_BARS
+        self._axes.add_collection(
+            PolyCollection(boxes, facecolors=_PAUSED_COLOUR, linewidths=0, rasterized=rasterized)
+        )
+        return [Patch(color=_PAUSED_COLOUR, label="paused")]
 
     def _draw_limits(self) -> list[Artist]:
         strips = [
@@ -214,16 +237,19 @@ class _Picture:
             return
         ticks, names, top = [], [], -0.5
         for type_name, lanes in groupby(self._lanes, key=lambda lane: lane.type):
-            count = len(list(lanes))
-            ticks.append(top + count / 2)
-            names.append(f"{count} \u00d7 {label(short_type(type_name), _LABEL_WIDTH - 6)}")
-            top += count
+            size = len(list(lanes))
+            ticks.append(top + size / 2)
+            names.append(f"{size} \u00d7 {label(short_type(type_name), _LABEL_WIDTH - 6)}")
+            top += size
             self._axes.axhline(top, color=INK, linewidth=0.6)
         self._axes.set_yticks(ticks, names, size=8)
 
     def _story(self, bar: Bar) -> str:
-        spell, length = self._axis.spell, format_duration(bar.end_s - bar.start_s)
+        paused_s = sum(end_s - start_s for start_s, end_s in bar.paused)
+        spell, length = self._axis.spell, format_duration(bar.end_s - bar.start_s - paused_s)
         lines = [bar.name, f"ran {length} from {spell(bar.start_s)}", bar.detail]
+        if paused_s:
+            lines.append(f"paused for {format_duration(paused_s)}")
         if bar.deadline_s is not None:
             late = f", {format_duration(bar.late_s)} late" if bar.verdict == "missed" else ""
             lines.append(f"due at {spell(bar.deadline_s)}{late}")
@@ -241,24 +267,36 @@ def _label_of(lane: Lane) -> str:
 
 
 def _places(lanes: Sequence[Lane], bars: Sequence[Bar], half: float) -> list[_Place]:
-    """Where two jobs ever share a device, each has half of its row."""
+    """Bars that overlap on a device divide the height of its row."""
     stays: dict[str, list[Bar]] = {lane.device: [] for lane in lanes}
     for bar in sorted(bars, key=lambda bar: bar.start_s):
         for device in bar.devices:
             stays[device].append(bar)
     places = []
     for y, own in enumerate(stays.values()):
-        is_shared = any(a.end_s > b.start_s + _HANDOVER_S for a, b in pairwise(own))
-        upper_taken_until_s = float("-inf")
-        for bar in own:
-            if not is_shared:
-                places.append(_Place(bar, y - half, y + half))
-            elif upper_taken_until_s <= bar.start_s + _HANDOVER_S:
-                places.append(_Place(bar, y - half, y - 0.02))
-                upper_taken_until_s = bar.end_s
-            else:
-                places.append(_Place(bar, y + 0.02, y + half))
+        for stack in _stacks(own):
+            pitch = (2 * half + _TRACK_GAP) / (1 + max(track for _, track in stack))
+            for bar, track in stack:
+                top = y - half + track * pitch
+                places.append(_Place(bar, top, top + pitch - min(_TRACK_GAP, pitch / 2)))
     return places
+
+
+def _stacks(bars: Sequence[Bar]) -> Iterable[list[tuple[Bar, int]]]:
+    """Each chain of overlapping bars, with every bar on the first track that is free for it."""
+    stack: list[tuple[Bar, int]] = []
+    taken_until_s: dict[int, float] = {}
+    for bar in bars:
+        start_s = bar.start_s + _HANDOVER_S
+        taken_until_s = {track: at_s for track, at_s in taken_until_s.items() if at_s > start_s}
+        if stack and not taken_until_s:
+            yield stack
+            stack = []
+        track = next(track for track in count() if track not in taken_until_s)
+        taken_until_s[track] = bar.end_s
+        stack.append((bar, track))
+    if stack:
+        yield stack
 
 
 def _box(left: float, right: float, top: float, bottom: float) -> list[tuple[float, float]]:

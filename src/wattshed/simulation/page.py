@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from wattshed.config.settings import Cost
 from wattshed.model.energy import Energy
@@ -11,7 +11,9 @@ from wattshed.model.units import format_duration, format_energy
 from wattshed.model.workload import Simulated, Stretch, Workload
 from wattshed.report import energy_page, page, power_chart
 from wattshed.report.accounts import By, Charge, statement_of
+from wattshed.report.overlap import Stay, device_seconds, holdings
 from wattshed.report.power_chart import Draw
+from wattshed.report.statements import partners_text
 from wattshed.report.time_axis import TimeAxis
 from wattshed.report.timeline import Bar, Lane, Verdict
 from wattshed.simulation.comparison import comparison_section
@@ -67,12 +69,18 @@ class Schedule:
         ordered = sorted(result.runs, key=lambda run: (run.job, run.attempt, run.start_s))
         self._attempts = [list(own) for _, own in groupby(ordered, lambda r: (r.job, r.attempt))]
         self._free = self._free_stretches(result.runs)
+        stays = [Stay(run.devices, run.start_s, run.end_s) for run in ordered]
+        self._gpu_s = dict(zip(ordered, device_seconds(stays), strict=True))
+        self._beside: defaultdict[Stretch, set[str]] = defaultdict(set)
+        for holders, seconds in holdings(stays):
+            for index in holders if len(holders) > 1 and seconds > _SLACK_S else ():
+                self._beside[ordered[index]] |= {ordered[other].job for other in holders - {index}}
 
     def charges(self) -> list[Charge]:
         charges = []
         for runs in self._attempts:
             job, node = self._jobs[runs[0].job], self._devices[runs[0].devices[0]].node
-            gpu_s = sum(run.end_s - run.start_s for run in runs) * len(runs[0].devices)
+            gpu_s = sum(self._gpu_s[run] for run in runs)
             energy = Energy(sum(map(_energy_j, runs)) if self._metered else None)
             charges.append(Charge("job", node, gpu_s, energy, name=job.name, user=job.user))
         for name, stretches in self._free.items():
@@ -119,6 +127,8 @@ class Schedule:
             details.append(format_energy(sum(map(_energy_j, runs))))
         if limited:
             details.append(f"limit down to {min(run.limit_w or 0 for run in limited):g} W")
+        if partners := sorted({name for run in runs for name in self._beside.get(run, ())}):
+            details.append(f"shared with {partners_text(partners)}")
         verdict: Verdict = "no deadline"
         if job.deadline_s is not None:
             is_late = last_attempt[-1].end_s > job.deadline_s + _SLACK_S
@@ -132,6 +142,9 @@ class Schedule:
             job.deadline_s if runs is last_attempt else None,
             tuple((run.start_s, run.end_s) for run in limited),
             ", ".join(details),
+            tuple(
+                (a.end_s, b.start_s) for a, b in pairwise(runs) if b.start_s > a.end_s + _SLACK_S
+            ),
         )
 
 

@@ -12,6 +12,8 @@ from wattshed.model.history import History
 from wattshed.model.ledger import Entry
 from wattshed.model.text import counted
 from wattshed.model.workload import WorkloadDevice
+from wattshed.report.history import end_of
+from wattshed.report.overlap import Stay, device_seconds
 from wattshed.simulation.reading.recorded import Period, Run, trace_of
 from wattshed.simulation.reading.trace import Trace
 
@@ -31,10 +33,16 @@ def trace_of_history(history: History, period: Period) -> Trace:
     on_gpus = [entry for entry in entries if CPU_TYPE not in entry.device_types]
     chosen = on_gpus or entries
     ended_s = {(entry.job, entry.attempt): entry.ended_at_s for entry in chosen}
+    alone_s = _times_alone_s(history)
     runs = [
         run
         for entry in chosen
-        for run in _runs_of(entry, ended_s.get((entry.job, entry.attempt - 1)), history.now_s)
+        for run in _runs_of(
+            entry,
+            ended_s.get((entry.job, entry.attempt - 1)),
+            alone_s.get((entry.job, entry.attempt)),
+            history.now_s,
+        )
     ]
     trace = trace_of(runs, _assumptions(entries, chosen, on_gpus=bool(on_gpus)))
     trace.devices = list(_devices(history, on_gpus=bool(on_gpus)))
@@ -50,7 +58,21 @@ def _devices(history: History, on_gpus: bool) -> Iterable[WorkloadDevice]:
             yield WorkloadDevice(name, device.node, type_name, idle_w, device.memory_bytes)
 
 
-def _runs_of(entry: Entry, requeued_at_s: float | None, now_s: float) -> Iterable[Run]:
+def _times_alone_s(history: History) -> dict[tuple[int, int], float]:
+    """For each attempt that shared a GPU: its part of the GPU's time, and what sharing gained."""
+    stays = [Stay(e.devices, e.started_at_s, end_of(e, history)) for e in history.entries]
+    return {
+        (entry.job, entry.attempt): max(
+            min(held_s + (entry.gained_s or 0.0), stay.end_s - stay.start_s), _SHORTEST_RUN_S
+        )
+        for entry, stay, held_s in zip(history.entries, stays, device_seconds(stays), strict=True)
+        if entry.shared_with
+    }
+
+
+def _runs_of(
+    entry: Entry, requeued_at_s: float | None, alone_s: float | None, now_s: float
+) -> Iterable[Run]:
     seconds = max((entry.ended_at_s or now_s) - entry.started_at_s, _SHORTEST_RUN_S)
     on_slots = CPU_TYPE in entry.device_types
     energy_j = entry.energy.cpu_j if on_slots else entry.energy.gpu_j
@@ -66,7 +88,8 @@ def _runs_of(entry: Entry, requeued_at_s: float | None, now_s: float) -> Iterabl
             entry.started_at_s,
             seconds,
             entry.deadline_s if is_last else None,
-            None if energy_j is None else energy_j / seconds / len(entry.devices),
+            None if energy_j is None else energy_j / (alone_s or seconds) / len(entry.devices),
+            alone_s,
         )
 
 
@@ -91,6 +114,10 @@ def _assumptions(entries: list[Entry], chosen: list[Entry], on_gpus: bool) -> It
         (
             jobs(entry for entry in chosen if entry.ended_at_s is None),
             "Still running, and counted for the time so far: {}.",
+        ),
+        (
+            jobs(entry for entry in chosen if entry.shared_with),
+            "Shared a GPU, and replayed with the same joules in its estimated time alone: {}.",
         ),
         (
             jobs(each for each in chosen if each.attempt > 1 or len(set(each.device_types)) > 1),

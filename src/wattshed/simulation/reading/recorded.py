@@ -21,7 +21,10 @@ _IDLE_SHARE_OF_RATED = 0.12
 
 
 class Run(Struct, frozen=True):
-    """Times are Unix times. `power_w` is the mean draw of each GPU."""
+    """Times are Unix times. `power_w` is the mean draw of each GPU.
+
+    `alone_s` is how long a run that shared its GPU would have taken alone.
+    """
 
     place: str
     name: str
@@ -33,6 +36,7 @@ class Run(Struct, frozen=True):
     seconds: float
     deadline_s: float | None = None
     power_w: float | None = None
+    alone_s: float | None = None
 
 
 class Period(Struct, frozen=True):
@@ -58,7 +62,7 @@ def trace_of(runs: list[Run], assumptions: Iterable[str]) -> Trace:
         job = WorkloadJob(
             name,
             name,
-            run.seconds,
+            run.alone_s or run.seconds,
             run.gpus,
             run.submitted_at_s - zero_s,
             None if run.deadline_s is None else max(run.deadline_s - zero_s, 0.0),
