@@ -70,9 +70,10 @@ class Bench:
         return [id for id, job in self.jobs.items() if job.state == "running"]
 
     def check(self):
-        running = [job for job in self.jobs.values() if job.state == "running"]
+        running = [job for job in self.jobs.values() if job.state in ("running", "paused")]
         held = [device for job in running for device in job.attempts[-1].devices]
-        assert sorted(held) == sorted(self.state.holder), "a device is held twice, or by nobody"
+        assert set(held) == self.state.holder.keys(), "a device is held by nobody"
+        assert len(held) - len(set(held)) == len(self.state.partner) / 2, "a device is held twice"
         starts = Counter(each.key for each in self.instructions if isinstance(each, Start))
         assert set(starts.values()) <= {1}, "an attempt was started twice"
         assert all(bool(job.live_attempt) == (job in running) for job in self.jobs.values())

@@ -57,7 +57,9 @@ def add_job_options(parser: argparse.ArgumentParser, leave_out: Collection[str] 
                 continue
             flags = [flag_of(name), *_SLURM_FLAGS.get(name, ())]
             text = option.text.replace("%", "%%")
-            if option.metavar is None:
+            if name == "share":
+                group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
+            elif option.metavar is None:
                 group.add_argument(*flags, action="store_true", default=None, help=text)
             else:
                 action = "append" if name in _REPEATABLE else "store"

@@ -82,7 +82,8 @@ def _simulate(arguments: argparse.Namespace) -> int:
     cost = read_settings(Home().config).cost if arguments.html else None
     for assumption in assumptions:
         note(f"assumed: {assumption}")
-    others = [name for name in POLICIES if name != arguments.policy] if arguments.compare else []
+    apt = [name for name in POLICIES if name != "dnn-occu" or workload.pairs]
+    others = [name for name in apt if name != arguments.policy] if arguments.compare else []
     results = [_run(workload, _options(arguments, name)) for name in (arguments.policy, *others)]
     if cost is not None:
         from wattshed.simulation.page import write_report

@@ -156,6 +156,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
         "cpus": Option("cpus", _integer(1), "N", "reserve N of the host's CPUs"),
         "mem": Option("mem_bytes", _size, "SIZE", "reserve this much of the host's memory"),
         "node": Option("node", read_name, "NAME", "only on this machine"),
+        "share": Option("share", _flag, None, "may share its GPU with another job that may"),
     },
     "when": {
         "deadline": Option("deadline_s", _deadline, "WHEN", 'as in 6h, 18:00 or "fri 9am"'),

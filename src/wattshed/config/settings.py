@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from wattshed.config.text_files import read_toml
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.job import Goal
+from wattshed.model.pairs import PairRule
 from wattshed.model.profile import NonNegative, Positive
 from wattshed.model.units import parse_duration, parse_percent, parse_size
 
@@ -38,6 +39,8 @@ class NodeSettings(Struct, frozen=True, forbid_unknown_fields=True):
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1] = 1
     goal: Goal = "balanced"
+    share: bool = False
+    share_rule: PairRule = "speed"
     cpu_slots: Slots | None = None
     visible_devices: Literal["index", "uuid"] = "index"
     log_limit: str = "100M"

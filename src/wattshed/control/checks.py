@@ -2,7 +2,9 @@
 
 from wattshed.control.state import QueueState
 from wattshed.model.cluster import suits
+from wattshed.model.device import Device
 from wattshed.model.job import Job
+from wattshed.model.pairs import fit_in_memory
 from wattshed.model.plan import Slot
 
 
@@ -21,10 +23,19 @@ def _devices_free(state: QueueState, job: Job, slot: Slot) -> bool:
     devices = [state.usable.devices[id] for id in set(slot.devices) if id in state.usable.devices]
     return (
         len(devices) == len(slot.devices) == job.needs.device_count
-        and all(device.id not in state.holder for device in devices)
+        and all(_has_room(state, job, device, slot.beside) for device in devices)
         and all(device.node == slot.node and suits(device, job.needs) for device in devices)
         and not (job.needs.same_type and len({device.type for device in devices}) > 1)
     )
+
+
+def _has_room(state: QueueState, job: Job, device: Device, beside: int | None) -> bool:
+    present = state.jobs_on(device.id)
+    if beside is None or present != [beside]:
+        return not present
+    own, other = state.demand(job).sharer, state.demand(state.jobs[beside]).sharer
+    trial = state.paces[beside].attempt.trial
+    return bool(own and other and not trial and fit_in_memory(own, other, device.memory_bytes))
 
 
 def _group_has_room(state: QueueState, job: Job) -> bool:

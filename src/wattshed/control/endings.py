@@ -29,7 +29,8 @@ def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
         return Verdict("queued", None)
     reason = _failure(job, outcome)
     again = f"attempt {attempt.number}: {reason}"
-    if lost and job.spec.restartable and _losses(job) <= _MAX_FREE_LOSSES:
+    blameless = outcome.cause == "shared_memory" or (lost and _losses(job) <= _MAX_FREE_LOSSES)
+    if blameless and job.spec.restartable:
         return Verdict("queued", again)
     if job.retries_used < job.spec.retries and not job.spec.interactive:
         return Verdict("queued", again, uses_retry=True)
@@ -60,6 +61,8 @@ def _failure(job: Job, outcome: Outcome) -> str:
         wanted = job.needs.gpu_mem_bytes
         larger = f"; a retry gets a card with over {format_size(wanted)}" if wanted else ""
         return f"out of GPU memory{larger}"
+    if outcome.cause == "shared_memory":
+        return "out of GPU memory while sharing its GPU; a retry runs alone"
     if outcome.cause == "port_in_use":
         return "a port was already in use; let the job take its own from $MASTER_PORT"
     if outcome.detail:

@@ -19,6 +19,7 @@ from wattshed.model.job import (
     State,
     Usage,
 )
+from wattshed.model.pairs import PairKey, PairRule
 from wattshed.model.plan import Plan
 from wattshed.model.profile import Profile
 from wattshed.model.sample import Progress, Sample
@@ -33,6 +34,8 @@ class Configured(Event, frozen=True):
 
     goal: Goal
     max_slowdown: float
+    share: bool = False
+    pair_rule: PairRule = "speed"
 
 
 class Submitted(Event, frozen=True):
@@ -67,6 +70,12 @@ class Profiled(Event, frozen=True):
     command: tuple[str, ...]
     directory: str
     profile: Profile
+
+
+class PairsGiven(Event, frozen=True):
+    """Speeds of pairs that are known from elsewhere. 0 means that the two do not fit."""
+
+    speeds: Mapping[PairKey, float]
 
 
 class Drained(Event, frozen=True):

@@ -31,6 +31,11 @@ class Adjust(Struct, frozen=True):
     time_limit_s: float | None
     # The limit to fall back to while the node hears nothing from us.
     ceiling_w: float | None = None
+    # A pause lapses unless it is ordered again.
+    paused: bool = False
+    # The attempt that shares its GPU, and the part of the GPU's joules that is not that one's.
+    partner: AttemptKey | None = None
+    energy_part: float = 1.0
 
 
 class Stop(Struct, frozen=True):

@@ -19,6 +19,7 @@ from wattshed.control.instructions import (
     Stop,
     Wake,
 )
+from wattshed.control.sharing import Sharing
 from wattshed.control.state import QueueState
 from wattshed.control.steering import Steering
 from wattshed.control.trials import trial_is_over, trial_slot
@@ -36,7 +37,8 @@ class Control:
     def __init__(self, jobs: Iterable[Job] = (), estimator: Estimator | None = None) -> None:
         self.state = QueueState(estimator or Estimator())
         self._out: list[Instruction] = []
-        self._steering = Steering(self.state, lambda instruction: self._out.append(instruction))
+        self._steering = Steering(self.state, self._emit)
+        self._sharing = Sharing(self.state, self._steering, self._emit)
         self._handlers: dict[type[events.Event], Callable[[Any], None]] = {
             events.Configured: self._configured,
             events.Submitted: self._submitted,
@@ -45,6 +47,7 @@ class Control:
             events.Released: self._released,
             events.Edited: self._edited,
             events.Profiled: self._profiled,
+            events.PairsGiven: lambda event: self.state.estimator.add_pairs(event.speeds),
             events.Drained: self._drained,
             events.NodeJoined: self._node_joined,
             events.NodeChanged: self._node_changed,
@@ -65,6 +68,7 @@ class Control:
 
     def _configured(self, event: events.Configured) -> None:
         self.state.goal, self.state.max_slowdown = event.goal, event.max_slowdown
+        self.state.share, self.state.pair_rule = event.share, event.pair_rule
         self.state.reconsider_all()
         self._out.append(Replan())
 
@@ -140,6 +144,7 @@ class Control:
     def _sampled(self, event: events.Sampled) -> None:
         if job := self._running(event.key):
             self._steering.observe(job, event.sample)
+            self._sharing.observe(job, event.sample)
             attempt = job.attempts[-1]
             if (
                 attempt.trial
@@ -187,6 +192,7 @@ class Control:
             if attempt := job.live_attempt:
                 state.occupy(job, attempt)
                 self._steering.begin(job)
+                self._sharing.begin(job, attempt.started_at_s)
 
     def _note_arrival(self, event: events.Submitted) -> None:
         """One job stands for a whole submission: a sweep is one arrival, not a stream of them."""
@@ -235,8 +241,11 @@ class Control:
         self._steering.begin(job)
         self._save(job)
         self._out.append(Start(slot.node, job.key, job, slot.devices))
+        self._sharing.begin(job, now_s)
         self._steering.share_budget(slot.node, now_s)
         self._steering.follow_plan(job, None if trial else slot.limit_w, now_s)
+        if self.state.may_share(job) and self.state.ready:
+            self._out.append(Replan())
 
     def _stop(self, job: Job, attempt: Attempt, reason: StopReason) -> None:
         attempt.stopping = reason
@@ -249,7 +258,11 @@ class Control:
         attempt.outcome = outcome = replace(event.outcome, ended_at_s=ended_at_s)
         attempt.usage = event.usage
         pace = self.state.vacate(job, attempt)
+        out_of_memory = outcome.cause == "gpu_memory"
         self._steering.finish(job, pace, event.progress)
+        if self._sharing.end(job, ended_at_s, out_of_memory) and out_of_memory:
+            attempt.outcome = outcome = replace(outcome, cause="shared_memory")
+            job.runs_alone = True
         self._steering.share_budget(attempt.node, event.at_s)
         if outcome.cause == "gpu_memory":
             job.needs = needs_after_overflow(job, attempt, self.state.cluster)
@@ -301,6 +314,9 @@ class Control:
             self._out.append(Save(job))
             if job.ended and not job.hooks:
                 del self.state.jobs[job.id]
+
+    def _emit(self, instruction: Instruction) -> None:
+        self._out.append(instruction)
 
     def _save(self, job: Job) -> None:
         self.state.refile(job)

@@ -22,6 +22,11 @@ class Pace:
         self.attempt = attempt
         self.watch = Watch()
         self.measurements = Measurements(attempt.levels, earlier)
+        # Beside another job: its speed relative to alone, or 0 while it is paused.
+        self.share_speed = 1.0
+        self.alone_per_s: float | None = None
+        self._share_guessed = False
+        self._pair_gain: float | None = None
         self._left = demand.left
         self._at_s = attempt.started_at_s
         # By the profile: the time run, less what the same work takes at the limit found.
@@ -38,7 +43,7 @@ class Pace:
         """Whether limits come from the plan. A curve from history is checked on the job first."""
         profile, curve = self.demand.profile, self._curve
         trusted = profile is not None and profile.basis in ("given", "measured")
-        uniform = len(set(self.attempt.device_types)) == 1
+        uniform = len(set(self.attempt.device_types)) == 1 and not self.attempt.shared_with
         return (
             trusted
             and uniform
@@ -55,15 +60,33 @@ class Pace:
         probing = self.measurements.found.windows > 0 and not self.measurements.knows(
             sample.limit_w
         )
-        self.watch.add(sample, self.measurements.relative_speed(sample.limit_w), probing)
+        relative_speed = self.measurements.relative_speed(sample.limit_w) * self.share_speed
+        self.watch.add(sample, relative_speed, probing or self._share_guessed)
         self.attempt.usage = sample.usage
+
+    def note_speed_alone(self) -> None:
+        """Before it first shares, while all that was seen of it was seen alone."""
+        if not self.attempt.shared_with and self.watch.is_sure:
+            self.alone_per_s = self.watch.rate.per_s
+
+    def share(
+        self, speed: float, now_s: float, guessed: bool = False, gain: float | None = None
+    ) -> None:
+        """`gain` is how much more the pair is measured to do than one job alone."""
+        if self._pair_gain is not None:
+            gained_s = self._pair_gain / 2 * max(now_s - self._at_s, 0.0)
+            self.attempt.gained_s = (self.attempt.gained_s or 0.0) + gained_s
+        if self._share_guessed and not guessed and speed and self.alone_per_s is None:
+            self.watch.forget_rate()  # It rests on a guess, and the truth is about to be seen.
+        self.advance(now_s)
+        self.share_speed, self._share_guessed, self._pair_gain = speed, guessed, gain
 
     def advance(self, now_s: float) -> None:
         """Account by the profile for the time since the last call, at the attempt's limit."""
         curve, profile, seconds = self._curve, self.demand.profile, max(now_s - self._at_s, 0.0)
         if curve is not None and profile is not None:
             speed = point_at(curve, self.attempt.limit_w).speed
-            self._left -= seconds * speed / profile.work
+            self._left -= seconds * speed * self.share_speed / profile.work
             self._lost_s += seconds * (1 - speed / curve.points[0].speed)
         self._at_s = now_s
 
@@ -77,10 +100,11 @@ class Pace:
             return holding
         at_default_s = self._at_s - self.attempt.started_at_s - self._lost_s
         at_default_s += max(demand.work, 0.0) / curve.points[0].speed
+        speed = point_at(curve, self.attempt.limit_w).speed * (self.share_speed or 1.0)
         allowance_s = demand.max_slowdown * at_default_s - self._lost_s
         return replace(
             holding,
-            end_s=self._at_s + demand.work / point_at(curve, self.attempt.limit_w).speed,
+            end_s=self._at_s + demand.work / speed,
             sigma=curve.sigma,
             allowance_s=allowance_s if self.follows_profile else None,
         )
@@ -98,20 +122,32 @@ class Pace:
         curves = dict.fromkeys(self.attempt.device_types, Curve(points, sigma))
         profile = Profile(curves, max(remaining_s, _LEAST_WORK_S), "measured")
         holding = self._holding(replace(self.demand, profile=profile, left=1.0), at_s)
-        return replace(holding, end_s=at_s + remaining_s / speed, sigma=sigma)
+        return replace(
+            holding, end_s=at_s + remaining_s / speed / (self.share_speed or 1.0), sigma=sigma
+        )
 
     def lesson(self, finished_at_s: float | None = None) -> Lesson:
         """What history can learn. `finished_at_s` is for an attempt that did the whole job."""
         attempt, watch, found = self.attempt, self.watch, self.measurements.found
         run_s, power_w = watch.whole_s, found.power_w
-        if finished_at_s is not None:
+        if finished_at_s is not None and not attempt.shared_with:
             seconds = finished_at_s - attempt.started_at_s
             run_s = max(seconds - self.measurements.lost_s, _LEAST_WORK_S)
             gpu_j, uncapped = attempt.usage.energy.gpu_j, len(attempt.levels) == 1
             if power_w is None and gpu_j and uncapped and seconds >= 1:
                 power_w = gpu_j / seconds / len(attempt.devices)
         marks, peak_bytes = self.measurements.marks(), attempt.usage.peak_gpu_memory_bytes
-        return Lesson(attempt.device_types[0], run_s, watch.rate.per_s, power_w, marks, peak_bytes)
+        if attempt.shared_with and self.alone_per_s is None:  # Its speed was never its own.
+            return Lesson(attempt.device_types[0], peak_memory_bytes=peak_bytes)
+        return Lesson(
+            attempt.device_types[0],
+            run_s,
+            watch.rate.per_s,
+            power_w,
+            marks,
+            peak_bytes,
+            attempt.usage.occupancy,
+        )
 
     @property
     def _curve(self) -> Curve | None:

@@ -35,6 +35,8 @@ def take_snapshot(state: QueueState, now_s: float, forecast: bool = False) -> Sn
         tuple(state.arrivals),
         state.plan,
         state.revision,
+        state.estimator.pairs(),
+        state.pair_rule,
     )
 
 

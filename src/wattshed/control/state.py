@@ -11,6 +11,7 @@ from wattshed.estimation.estimator import Estimator
 from wattshed.model.cluster import Cluster
 from wattshed.model.device import Device, Node
 from wattshed.model.job import Attempt, Goal, Job
+from wattshed.model.pairs import PairRule
 from wattshed.model.plan import Arrival, Demand, Holding, Plan
 from wattshed.planning.runs import shortest_run_s
 
@@ -22,12 +23,16 @@ class QueueState:
         self.estimator = estimator
         self.goal: Goal = "balanced"
         self.max_slowdown = 0.1
+        self.share = False
+        self.pair_rule: PairRule = "speed"
         # Jobs that have not ended, and those that have but still owe an --on-end command.
         self.jobs: dict[int, Job] = {}
         self.ready = Lines()
         self.dependencies = Dependencies()
         self.paces: dict[int, Pace] = {}
+        # Of two jobs that share a device, the holder is the first, and each is the other's partner.
         self.holder: dict[str, int] = {}
+        self.partner: dict[int, int] = {}
         self.running_in_group: Counter[str | None] = Counter()
         self.drained: frozenset[str] = frozenset()
         self.cluster = Cluster(())
@@ -71,12 +76,17 @@ class QueueState:
     def occupy(self, job: Job, attempt: Attempt) -> None:
         earlier = self.estimator.family(job).curves.get(attempt.device_types[0], ())
         self.paces[job.id] = Pace(self.demand(job), attempt, earlier)
-        self.holder |= dict.fromkeys(attempt.devices, job.id)
+        for device in attempt.devices:
+            if (holder := self.holder.setdefault(device, job.id)) != job.id:
+                self.partner |= {job.id: holder, holder: job.id}
         self.running_in_group[job.spec.group] += 1
 
     def vacate(self, job: Job, attempt: Attempt) -> Pace:
         for device in attempt.devices:
             del self.holder[device]
+        if (partner := self.partner.pop(job.id, None)) is not None:
+            del self.partner[partner]
+            self.holder[attempt.devices[0]] = partner
         self.running_in_group[job.spec.group] -= 1
         self.reconsider(job.id)
         return self.paces.pop(job.id)
@@ -95,8 +105,13 @@ class QueueState:
         self._demands = {
             id: demand
             for id, demand in self._demands.items()
-            if id in self.paces or self.jobs[id].spec.profile
+            if id in self.paces or (self.jobs[id].spec.profile and not demand.sharer)
         }
+        for id in self.paces.keys() & self._demands.keys():
+            if (demand := self._demands[id]).sharer:
+                sharer = self.estimator.sharer(self.jobs[id], demand.profile)
+                self._demands[id] = replace(demand, sharer=sharer)
+                self.reconsider_holding(id)
 
     def reconsider_all(self) -> None:
         self.revision += 1
@@ -118,13 +133,33 @@ class QueueState:
         if job not in self._holdings:
             pace = self.paces[job]
             pace.demand = self.demand(self.jobs[job])
-            self._holdings[job] = pace.holding()
+            holding = pace.holding()
+            if (partner := self.partner.get(job)) is not None:
+                holding = replace(holding, beside=partner)
+                if not pace.share_speed:  # It goes on when its partner has ended.
+                    ends_s = holding.end_s, self.holding(partner).end_s
+                    end_s = (
+                        ends_s[0] + ends_s[1] - holding.at_s if ends_s[0] and ends_s[1] else None
+                    )
+                    holding = replace(holding, end_s=end_s)
+            self._holdings[job] = holding
         return self._holdings[job]
+
+    def jobs_on(self, device: str) -> list[int]:
+        holder = self.holder.get(device)
+        return [] if holder is None else [holder, *filter(None, [self.partner.get(holder)])]
+
+    def may_share(self, job: Job) -> bool:
+        allowed = (
+            self.share and not job.spec.interactive if job.spec.share is None else job.spec.share
+        )
+        return allowed and job.needs.gpus == 1 and not job.runs_alone
 
     def fresh_demand(self, job: Job) -> Demand:
         """By all that is known now. `demand` keeps the profile that a running job began with."""
         spec = job.spec
         implied_s = (self._implied_deadlines_s or {}).get(job.id)
+        profile = self.estimator.profile(job, self.cluster)
         return Demand(
             job.id,
             job.needs,
@@ -134,10 +169,11 @@ class QueueState:
             spec.goal or self.goal,
             self.max_slowdown if spec.max_slowdown is None else spec.max_slowdown,
             spec.restartable,
-            self.estimator.profile(job, self.cluster),
+            profile,
             job.left,
             spec.effective_grace_s,
             spec.name,
+            self.estimator.sharer(job, profile) if self.may_share(job) else None,
         )
 
     def _imply_deadlines(self) -> None:

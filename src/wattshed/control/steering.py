@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from wattshed.control.budget import ceilings_w
 from wattshed.control.governor import Governor
 from wattshed.control.instructions import Adjust, Instruction, Replan, Save
@@ -12,8 +14,6 @@ from wattshed.model.sample import Progress, Sample
 
 # A new plan is made when a job's end moves by this share of its remaining time, and this much.
 _MOVED_SHARE, _MOVED_S = 0.15, 5.0
-# A running job teaches its family once its speed is known this well.
-_SURE_ENOUGH = 0.12
 
 
 class Helm:
@@ -52,7 +52,8 @@ class Steering:
         ]
         # One limit is set on all of a job's GPUs, so they must be alike.
         alike = len({(device.type, device.limits_w) for device in devices}) == 1
-        if alike and devices[0].is_gpu and not pace.follows_profile and not pace.attempt.trial:
+        undisturbed = not (pace.attempt.trial or pace.attempt.shared_with)
+        if alike and undisturbed and devices[0].is_gpu and not pace.follows_profile:
             helm.governor.observe(sample, devices[0], state.plan.pressure)
             self.want(job, helm.governor.wanted_w, sample.at_s)
         self._teach_early(job, pace, helm)
@@ -75,8 +76,14 @@ class Steering:
             self.adjust(job)
 
     def adjust(self, job: Job) -> None:
-        attempt, ceiling_w = job.attempts[-1], self._helms[job.id].ceiling_w
-        self._emit(Adjust(attempt.node, job.key, attempt.limit_w, job.spec.time_limit_s, ceiling_w))
+        state, attempt = self._state, job.attempts[-1]
+        limits = attempt.limit_w, job.spec.time_limit_s, self._helms[job.id].ceiling_w
+        adjust = Adjust(attempt.node, job.key, *limits)
+        if job.id in state.partner:
+            other, paused = state.partner[job.id], not state.paces[job.id].share_speed
+            part = 0.0 if paused else 0.5 if state.paces[other].share_speed else 1.0
+            adjust = replace(adjust, paused=paused, partner=state.jobs[other].key, energy_part=part)
+        self._emit(adjust)
 
     def share_budget(self, name: str, now_s: float) -> None:
         state, node = self._state, self._state.cluster.nodes.get(name)
@@ -104,13 +111,13 @@ class Steering:
         succeeded = outcome.exit_code == 0 and not outcome.stopped
         # A later attempt may have gone on from a checkpoint.
         whole = succeeded and all(each.trial for each in job.attempts[:-1])
-        if whole or _is_sure(pace) or (attempt.trial and pace.watch.rate.per_s):
+        if whole or pace.watch.is_sure or (attempt.trial and pace.watch.rate.per_s):
             self._teach(job, pace, outcome.ended_at_s if whole else None)
 
     def _teach_early(self, job: Job, pace: Pace, helm: Helm) -> None:
         """A sweep's first job need not end before the others gain from it."""
         has_curve = helm.governor.phase == "holding" and len(pace.attempt.levels) > 1
-        if (has_curve and not helm.taught_curve) or (not helm.taught_speed and _is_sure(pace)):
+        if (has_curve and not helm.taught_curve) or (not helm.taught_speed and pace.watch.is_sure):
             helm.taught_speed, helm.taught_curve = True, has_curve
             self._teach(job, pace, None)
             if self._state.ready:
@@ -125,7 +132,8 @@ class Steering:
         remaining_s = pace.watch.remaining_s
         if remaining_s is None or remaining_s < 0:
             return
-        end_s = now_s + remaining_s / pace.measurements.relative_speed(pace.attempt.limit_w)
+        speed = pace.measurements.relative_speed(pace.attempt.limit_w) * (pace.share_speed or 1.0)
+        end_s = now_s + remaining_s / speed
         moved_s = float("inf") if helm.planned_end_s is None else abs(end_s - helm.planned_end_s)
         if moved_s > max(_MOVED_SHARE * remaining_s, _MOVED_S) and helm.governor.phase != "probing":
             helm.planned_end_s = end_s
@@ -137,7 +145,3 @@ class Steering:
 def saved_j(pace: Pace) -> float | None:
     each_j = pace.measurements.saved_j
     return None if each_j is None else each_j * len(pace.attempt.devices)
-
-
-def _is_sure(pace: Pace) -> bool:
-    return pace.watch.rate.per_s is not None and pace.watch.rate.sigma <= _SURE_ENOUGH

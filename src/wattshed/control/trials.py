@@ -16,7 +16,7 @@ _SURE_ENOUGH = 0.08
 
 def trial_slot(state: QueueState, job: Job, slot: Slot, promised: Collection[str]) -> Slot | None:
     """Where to try the job instead of starting it in `slot`. It never waits for a busy type."""
-    if not job.spec.trial:
+    if not job.spec.trial or slot.beside is not None:
         return None
     timed = set(state.estimator.family(job).speeds)
     if job.attempts and not timed:  # It shows no progress, so no trial can time it.

@@ -26,7 +26,7 @@ _NEEDS = frozenset(Needs.__struct_fields__)
 _WHILE_WAITING = (
     _WHILE_RUNNING
     | _NEEDS
-    | {"group", "max_running", "grace_s", "profile", "trial", "progress_pattern"}
+    | {"group", "max_running", "grace_s", "profile", "trial", "share", "progress_pattern"}
 )
 
 

@@ -63,7 +63,8 @@ class Engine:
 
     def configure(self, settings: Settings) -> None:
         self.agent.settings = settings
-        self.dispatch(events.Configured(time.time(), settings.goal, settings.max_slowdown))
+        defaults = settings.goal, settings.max_slowdown, settings.share, settings.share_rule
+        self.dispatch(events.Configured(time.time(), *defaults))
 
     def dispatch(self, event: events.Event) -> None:
         instructions = self.control.handle(event)

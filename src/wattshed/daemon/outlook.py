@@ -119,7 +119,9 @@ def _lateness_s(engine: Engine, forecast: Plan) -> dict[int, float]:
 def _running_slot(engine: Engine, job: int, now_s: float) -> Slot:
     holding, why = engine.state.holding(job), engine.state.paces[job].attempt.why or ""
     times_s = holding.started_at_s, expected_end_s(holding, now_s)
-    return Slot(job, holding.node, holding.devices, *times_s, holding.limit_w, None, why)
+    return Slot(
+        job, holding.node, holding.devices, *times_s, holding.limit_w, None, why, holding.beside
+    )
 
 
 def _slot(engine: Engine, job: Job, slot: Slot) -> View:
@@ -139,6 +141,7 @@ def _slot(engine: Engine, job: Job, slot: Slot) -> View:
         "deadline": iso_time(deadline_s),
         "late_s": None if deadline_s is None or end_s is None else max(end_s - deadline_s, 0.0),
         "why": slot.why or None,
+        "beside": slot.beside,
     }
 
 

@@ -16,7 +16,7 @@ _STOPPING = {
 
 def reason_of(state: QueueState, job: Job) -> str | None:
     if attempt := job.live_attempt:
-        return _STOPPING.get(attempt.stopping or "")
+        return _STOPPING.get(attempt.stopping or "", job.reason)
     if job.state != "queued":
         return job.reason
     waiting = waiting_for(state, job)

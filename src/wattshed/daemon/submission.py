@@ -110,6 +110,8 @@ def check_spec(spec: JobSpec) -> JobSpec:
     check_packed([*texts, *spec.variables, *spec.variables.values()])
     if spec.interactive and (spec.restartable or spec.retries or spec.trial):
         raise BadInputError("an interactive job cannot be restarted or retried.")
+    if spec.share and (spec.gpus or 1) > 1:
+        raise BadInputError("only a job of one GPU can share it.")
     return spec
 
 

@@ -60,6 +60,7 @@ class JobViews:
             "deadline_met": _deadline_met(job, self._now_s),
             "progress": 1.0 if job.state == "done" else attempt and attempt.progress,
             "saved_j": self._saved_j(job),
+            "beside": self._state.partner.get(job.id),
             "expected_start": iso(start_s),
             "eta": iso(end_s),
             "code_changed": _code_changed(spec.git, attempt),
@@ -121,6 +122,8 @@ class JobViews:
             "started_at": iso_time(attempt.started_at_s),
             "seconds": max(until_s - attempt.started_at_s, 0.0),
             "limit_w": attempt.limit_w,
+            "shared_with": attempt.shared_with,
+            "gained_s": attempt.gained_s,
         }
 
     def _saved_j(self, job: Job) -> float | None:
@@ -170,6 +173,8 @@ _NO_STAY: View = {
     "started_at": None,
     "seconds": None,
     "limit_w": None,
+    "shared_with": (),
+    "gained_s": None,
 }
 
 
@@ -203,7 +208,7 @@ def _device(engine: Engine, device: Device, gpu: GpuReading | None) -> View:
         "memory_used_bytes": gpu.memory_used_bytes if gpu else None,
         "power_w": gpu.power_w if gpu else None,
         "limit_w": gpu.limit_w if gpu else None,
-        "jobs": [] if holder is None else [holder],
+        "jobs": engine.state.jobs_on(device.id),
         "state": state,
         "reason": device.obstacle,
     }

@@ -6,10 +6,12 @@ from statistics import fmean
 
 from wattshed.estimation.adapting import adapt
 from wattshed.estimation.factors import Factors, power_prior, speed_prior
-from wattshed.estimation.history import Family, History, Lesson, Mark
+from wattshed.estimation.history import Family, History, Lesson, Mark, SeenPair
 from wattshed.estimation.likeness import command_key, family_of, twin_of
+from wattshed.estimation.pairs import fit_pairs
 from wattshed.model.cluster import Cluster
 from wattshed.model.job import Job
+from wattshed.model.pairs import PairKey, PairModel, Sharer, prior_speed
 from wattshed.model.profile import Basis, Curve, Point, Profile
 
 # The doubt in a run time that is the user's guess, that of the same command before, and that of
@@ -25,6 +27,8 @@ class Estimator:
     def __init__(self, history: History | None = None) -> None:
         self.history = history or History()
         self.unsaved = False
+        self._given_pairs: dict[PairKey, float] = {}
+        self._pairs: PairModel | None = None
         self._files: dict[str, Profile] = {}
         self._types: set[str] = set()
         self._fitted: tuple[Factors, Factors] | None = None
@@ -42,6 +46,32 @@ class Estimator:
         self.history.record(job, key, twin_of(job), lesson)
         self._curves.pop(key, None)
         self.unsaved = True
+
+    def add_pairs(self, speeds: Mapping[PairKey, float]) -> None:
+        self._given_pairs |= speeds
+        self._pairs = None
+
+    def learn_pair(self, device_type: str, job: Sharer, beside: Sharer, speed: float) -> None:
+        seen = SeenPair(device_type, job.family, beside.family, speed, prior_speed(job, beside))
+        self.history.record_pair(seen)
+        self._pairs, self.unsaved = None, True
+
+    def pairs(self) -> PairModel:
+        if self._pairs is None:
+            self._pairs = fit_pairs(self.history.pairs.values(), self._given_pairs)
+        return self._pairs
+
+    def sharer(self, job: Job, profile: Profile | None) -> Sharer:
+        """Its peak is the largest of those declared, predicted and seen."""
+        family, curves = self.family(job), profile.curves.values() if profile else ()
+        peaks = [
+            job.spec.gpu_mem_bytes,
+            family.peak_memory_bytes,
+            *(c.memory_bytes for c in curves),
+        ]
+        predicted = max(filter(None, (curve.points[0].occupancy for curve in curves)), default=None)
+        peak_bytes = max(filter(None, peaks), default=None)
+        return Sharer(family_of(job), peak_bytes, family.occupancy or predicted)
 
     def family(self, job: Job) -> Family:
         return self.history.families.get(family_of(job)) or Family()

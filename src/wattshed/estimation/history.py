@@ -4,11 +4,12 @@ from math import log
 from typing import TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from wattshed.model.job import Job
 
 T = TypeVar("T")
-_MOST_FAMILIES, _MOST_TWINS, _MOST_RUNS = 500, 2000, 8
+_MOST_FAMILIES, _MOST_TWINS, _MOST_PAIRS, _MOST_RUNS = 500, 2000, 2000, 8
 # An old measurement counts for no more than this many windows, so that a change shows through.
 _MOST_WEIGHT = 12.0
 _NEWEST_SHARE = 0.3
@@ -33,6 +34,16 @@ class Run(Struct, frozen=True, array_like=True):
     expect_s: float | None
 
 
+class SeenPair(Struct, frozen=True, array_like=True):
+    """One family's speed beside another, relative to alone, and what had been expected of it."""
+
+    type: str
+    family: str
+    beside: str
+    speed: float
+    prior: float
+
+
 class Lesson(Struct, frozen=True):
     """What one attempt has shown, on one type of device and at the limit found."""
 
@@ -42,6 +53,7 @@ class Lesson(Struct, frozen=True):
     power_w: float | None = None
     marks: tuple[Mark, ...] = ()
     peak_memory_bytes: int | None = None
+    occupancy: float | None = None
 
 
 class Family(Struct, omit_defaults=True):
@@ -51,6 +63,7 @@ class Family(Struct, omit_defaults=True):
     powers: dict[str, float] = field(default_factory=dict)
     curves: dict[str, list[Mark]] = field(default_factory=dict)
     peak_memory_bytes: int | None = None
+    occupancy: float | None = None
 
 
 class History(Struct):
@@ -58,6 +71,13 @@ class History(Struct):
     families: dict[str, Family] = field(default_factory=dict)
     # For each exact command, by type of device: the logarithm of one over its run time.
     twins: dict[str, dict[str, float]] = field(default_factory=dict)
+    pairs: dict[str, SeenPair] = field(default_factory=dict)
+
+    def record_pair(self, pair: SeenPair) -> None:
+        key = f"{pair.type} {pair.family} {pair.beside}"
+        old = _recent(self.pairs, key, pair, _MOST_PAIRS)
+        speed = (old.speed + pair.speed) / 2 if old.speed and pair.speed else pair.speed
+        self.pairs[key] = replace(pair, speed=speed)
 
     def record(self, job: Job, family_key: str, twin_key: str, lesson: Lesson) -> None:
         family = _recent(self.families, family_key, Family(), _MOST_FAMILIES)
@@ -73,6 +93,7 @@ class History(Struct):
             marks = {mark.limit_w: mark for mark in family.curves.get(lesson.type, ())}
             marks |= {mark.limit_w: blend(marks.get(mark.limit_w), mark) for mark in lesson.marks}
             family.curves[lesson.type] = [marks[limit] for limit in sorted(marks, reverse=True)]
+        family.occupancy = lesson.occupancy or family.occupancy
         if lesson.peak_memory_bytes:
             family.peak_memory_bytes = max(family.peak_memory_bytes or 0, lesson.peak_memory_bytes)
 

@@ -5,6 +5,7 @@ from wattshed.model.sample import Progress, Sample
 from wattshed.model.units import MAX_DURATION_S
 
 _LEAST_COUNT, _MOST_COUNT = 1e-12, 1e24
+_SURE_SIGMA = 0.12
 
 
 class Watch:
@@ -33,6 +34,14 @@ class Watch:
             self._clock_s = self._progress_clock_s + (new.done - old.done) / per_s + since_s
         self.progress, self._progress_clock_s = new, self._clock_s - since_s
         self.rate.add(self._progress_clock_s, new.done)
+
+    def forget_rate(self) -> None:
+        self.rate = Rate()
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether its speed is known well enough for other jobs to be planned by it."""
+        return self.rate.per_s is not None and self.rate.sigma <= _SURE_SIGMA
 
     @property
     def remaining_s(self) -> float | None:

@@ -23,6 +23,8 @@ class Device(Struct, frozen=True):
     limits_w: tuple[float, ...] = ()
     # Why no job may start here just now: a fault, or an outsider's process.
     obstacle: str | None = None
+    # Under NVIDIA's MPS, freezing one client can stall all the others.
+    under_mps: bool = False
 
     @property
     def is_gpu(self) -> bool:

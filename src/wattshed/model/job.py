@@ -12,7 +12,7 @@ State = Literal[
 ]
 Goal = Literal["balanced", "time", "energy"]
 StopReason = Literal["cancel", "time_limit", "preempt", "trial", "shutdown"]
-Cause = Literal["gpu_memory", "port_in_use", "not_started", "lost"]
+Cause = Literal["gpu_memory", "shared_memory", "port_in_use", "not_started", "lost"]
 
 ENDED_STATES: frozenset[State] = frozenset({"done", "failed", "cancelled", "lost"})
 GRACE_S = 30.0
@@ -134,6 +134,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     energy: Energy = Energy()
     cpu_s: float | None = None
     peak_gpu_memory_bytes: int | None = None
+    # The mean while it had its GPU to itself, where the card reports it.
+    occupancy: float | None = None
 
 
 class Level(Struct, omit_defaults=True):

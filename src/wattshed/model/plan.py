@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from wattshed.model.cluster import Cluster
 from wattshed.model.job import Goal, Needs
+from wattshed.model.pairs import PairModel, PairRule, Sharer
 from wattshed.model.profile import Profile
 
 # The planner's run time for a job that nothing is known about: longer than any real one, so a time
@@ -30,6 +31,8 @@ class Demand(Struct, frozen=True):
     left: float = 1.0
     grace_s: float = 0.0
     name: str = ""
+    # None for a job that runs alone.
+    sharer: Sharer | None = None
     # Jobs that must end first.
     after: tuple[int, ...] = ()
 
@@ -52,6 +55,8 @@ class Holding(Struct, frozen=True):
     # The seconds that power limits may still add to the rest of its run. None: leave its limit.
     allowance_s: float | None = None
     stopping: bool = False
+    # The job that it shares its GPU with.
+    beside: int | None = None
 
 
 class Choice(Struct, frozen=True):
@@ -75,6 +80,8 @@ class Slot(Struct, frozen=True):
     limit_w: float | None = None
     energy_j: float | None = None
     why: str = ""
+    # The running job whose GPU it joins.
+    beside: int | None = None
 
 
 class Plan(Struct, frozen=True):
@@ -123,6 +130,8 @@ class Snapshot(Struct, frozen=True):
     previous: Plan = Plan()
     # It changes whenever anything happens other than jobs starting and ending.
     revision: int = 0
+    pairs: PairModel = PairModel()
+    pair_rule: PairRule = "speed"
 
 
 class Budget(Struct, frozen=True):

@@ -84,7 +84,10 @@ class Agent:
 
     def adjust(self, adjust: Adjust) -> None:
         if tether := self._tethers.get(adjust.key):
-            tether.send(Steer(adjust.limit_w, adjust.time_limit_s, adjust.ceiling_w))
+            other = adjust.partner
+            partner = folder_of(self._home.attempts, other).path if other else None
+            limits = adjust.limit_w, adjust.time_limit_s, adjust.ceiling_w
+            tether.send(Steer(*limits, adjust.paused, partner, adjust.energy_part))
 
     def stop(self, stop: Stop) -> None:
         self._tether(stop.key).send(Halt(stop.reason))

@@ -9,9 +9,10 @@ from wattshed.model.readings import GpuReading, Reading
 from wattshed.model.units import format_size
 from wattshed.node.power import PowerRange
 
+_MPS_SERVER = "nvidia-cuda-mps-server"
 _DISPLAY_SERVERS = frozenset(
     {"X", "Xorg", "Xwayland", "gnome-shell", "kwin_x11", "kwin_wayland", "plasmashell", "sway"}
-    | {"Hyprland", "weston", "mutter", "gnome-remote-desktop-daemon", "nvidia-cuda-mps-server"}
+    | {"Hyprland", "weston", "mutter", "gnome-remote-desktop-daemon", _MPS_SERVER}
 )
 # Where processes cannot be listed, as in a container, so much memory in use means an outsider.
 _UNEXPLAINED_BYTES = 1 << 30
@@ -39,6 +40,7 @@ def describe_node(
             power[gpu.id].found_w,
             power[gpu.id].limits_w,
             obstacle=gpu.fault or (None if gpu.id in held else outsider_on(gpu, own)),
+            under_mps=any((each.name or "").endswith(_MPS_SERVER) for each in gpu.processes or ()),
         )
         for gpu in reading.gpus
         if not _excluded(gpu, own)

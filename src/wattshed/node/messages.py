@@ -43,6 +43,10 @@ class Steer(Struct, frozen=True, tag=True):
     time_limit_s: float | None
     # The limit to hold while no agent is connected, since nobody then watches the job's speed.
     ceiling_w: float | None = None
+    paused: bool = False
+    # The folder of the attempt that shares its GPU, and its own part of the GPU's joules.
+    partner: str | None = None
+    energy_part: float = 1.0
 
 
 class Attach(Struct, frozen=True, tag=True):

@@ -15,6 +15,7 @@ from wattshed.model.sample import Progress, Sample
 from wattshed.node.capping import Cap
 from wattshed.node.gpu_memory import PeakMemory
 from wattshed.node.messages import Order
+from wattshed.node.splitting import Split
 
 _INTERVAL_S = 1.0
 _METER_TIMEOUT_S = 15.0
@@ -34,6 +35,8 @@ class Observer:
         self._publish = publish
         self._tally = Tally(order.gpus)
         self._cap = Cap(order.gpus, order.ignored_processes)
+        self._split = Split()
+        self._occupancy_sum, self._occupancy_count = 0.0, 0
         self._memory = PeakMemory()
         self._earlier_cpu_s = _reaped_cpu_s()
         self._cpu_s = 0.0
@@ -43,6 +46,10 @@ class Observer:
 
     def want(self, limit_w: float | None) -> None:
         self._cap.wanted_w = limit_w
+        self._stirred.set()
+
+    def split(self, part: float, partner: str | None) -> None:
+        self._split.wanted = part, partner
         self._stirred.set()
 
     def prepare(self) -> None:
@@ -68,6 +75,8 @@ class Observer:
         while not self._ended:
             if self._stirred.wait(sample_at_s - time.monotonic()):
                 self._stirred.clear()
+                if self._split.is_due and not self._ended:
+                    self._take(fresh=True, running=True)
             else:
                 sample_at_s = time.monotonic() + _INTERVAL_S
                 progress = self._progress()  # First, so that it is never later than its sample.
@@ -86,13 +95,20 @@ class Observer:
         self._cpu_s = max(self._cpu_s, reaped_s - self._earlier_cpu_s + live_s)
         self._tally.add(reading, self._cpu_s)
         gpus = [gpu for gpu in (reading.gpus if reading else ()) if gpu.id in self._gpus]
+        self._split.add(self._tally.energy)
+        for gpu in gpus if running and self._split.wanted[1] is None else ():
+            if gpu.occupancy:  # It is 0 while the job loads its data.
+                self._occupancy_sum += gpu.occupancy
+                self._occupancy_count += 1
         self._memory.add(gpus, {process.pid for process in own})
         if running and self._cap.wanted_w is not None:
             self._cap.yield_to_outsiders(gpus, own)
         return at_s
 
     def _usage(self) -> Usage:
-        return Usage(self._tally.energy, self._cpu_s, self._memory.peak_bytes)
+        occupancy = self._occupancy_sum / self._occupancy_count if self._occupancy_count else None
+        energy = self._split.own(self._tally.energy)
+        return Usage(energy, self._cpu_s, self._memory.peak_bytes, occupancy)
 
 
 def _reaped_cpu_s() -> float:

@@ -14,6 +14,8 @@ from wattshed.node.messages import Order
 
 _HOOK_TIME_LIMIT_S = 300.0
 _HOOK_GRACE_S = 5.0
+# Without these, JAX and TensorFlow take most of a card at once.
+_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _AMD_VARIABLES = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
@@ -41,6 +43,8 @@ def job_order(
     for name in _AMD_VARIABLES:
         environment.pop(name, None)
     environment |= _visibility(gpus, all_gpus, settings.visible_devices == "uuid")
+    if settings.share if spec.share is None else spec.share:
+        environment = _ON_DEMAND | environment
     if not spec.interactive:
         environment.setdefault("PAGER", "cat")
     return Order(

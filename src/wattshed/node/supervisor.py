@@ -30,6 +30,7 @@ from wattshed.node.folder import AttemptFolder
 from wattshed.node.log import Log
 from wattshed.node.messages import Attach, Claim, Command, ExitRecord, Halt, Order, Status, Steer
 from wattshed.node.observer import Observer
+from wattshed.node.pausing import Pause
 from wattshed.node.progress.reader import ProgressReader
 from wattshed.node.termination import Termination
 
@@ -39,6 +40,7 @@ _FLUSH_S = 0.1
 _GATHER_S = 0.0003
 _GATHER_BYTES = 2048
 _STEP_S = 0.05
+_LONGEST_POLL_S = 5.0
 _ATTACH_TIMEOUT_S = 20.0
 
 
@@ -59,6 +61,7 @@ class Supervisor:
         self._gather_until_s = 0.0
         self._time_limit_s = order.time_limit_s
         self._steerer: tuple[Channel, Steer] | None = None
+        self._pause = Pause()
         self._pid: int | None = None
         self._status: int | None = None
         self._stopped: StopReason | None = None
@@ -152,9 +155,11 @@ class Supervisor:
 
     def _await_end(self, started_at_s: float) -> None:
         while self._status is None and not self._stopped:
-            left_s = 3600.0
+            self._pause.lift_if_lapsed()
+            left_s = _LONGEST_POLL_S
             if self._time_limit_s is not None:
-                left_s = min(left_s, started_at_s + self._time_limit_s - time.monotonic())
+                run_s = time.monotonic() - started_at_s - self._pause.total_s
+                left_s = min(left_s, self._time_limit_s - run_s)
             if left_s <= 0:
                 self._stopped = "time_limit"
             else:
@@ -224,6 +229,7 @@ class Supervisor:
             elif isinstance(command, Steer):
                 self._time_limit_s, self._steerer = command.time_limit_s, (channel, command)
                 self._want(command.limit_w)
+                self._share(command)
             elif isinstance(command, Attach) and len(channel.descriptors) == 3:
                 self._attached = self._attached or channel
         if not channel.open:
@@ -234,6 +240,14 @@ class Supervisor:
                 self._stop("cancel")
             if self._steerer and channel is self._steerer[0]:
                 self._want(self._steerer[1].ceiling_w)
+
+    def _share(self, steer: Steer) -> None:
+        if self._observer:
+            self._observer.split(steer.energy_part, steer.partner)
+        if not steer.paused:
+            self._pause.lift()
+        elif self._pid and self._status is None and not self._stopped:
+            self._pause.hold()
 
     def _want(self, limit_w: float | None) -> None:
         if self._observer:

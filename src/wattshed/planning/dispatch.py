@@ -12,6 +12,7 @@ from wattshed.planning.forecast import book_blocked
 from wattshed.planning.limits import pressure_of, review_limits
 from wattshed.planning.offers import cheapest, offers
 from wattshed.planning.order import interleave, shortest_first, urgency
+from wattshed.planning.pairing import Pairing
 from wattshed.planning.patience import latest_end_s
 from wattshed.planning.preemption import Preemption
 from wattshed.planning.room import Room
@@ -43,7 +44,12 @@ class Dispatch:
         self._later: dict[int, Slot | Choice] = {}
         self._review_at_s: list[float] = []
         self._idle_sites: dict[Needs, list[Site]] = {}
-        self._thorough = snapshot.forecast or any(h.demand.restartable for h in snapshot.running)
+        self._any_shares = any(holding.demand.sharer for holding in snapshot.running)
+        self._thorough = (
+            snapshot.forecast
+            or self._any_shares
+            or any(h.demand.restartable for h in snapshot.running)
+        )
 
     def plan(self, revision: int, seed: int) -> Plan:
         snapshot, timetable = self._snapshot, self._timetable
@@ -56,6 +62,9 @@ class Dispatch:
             elif choice := self._choices.get(demand.job):
                 self._later[demand.job] = choice
         ends_s = {job: each.end_s for job, each in self._later.items()}
+        for slot in Pairing(snapshot, ends_s).slots() if self._any_shares else ():
+            timetable.slots = [*(each for each in timetable.slots if each.job != slot.job), slot]
+            del ends_s[slot.job], self._later[slot.job]
         preemption = Preemption(snapshot, ends_s, set(timetable.idle_until))
         book_blocked(timetable, snapshot)
         started = {slot.job for slot in timetable.slots if slot.start_s <= self._now_s}

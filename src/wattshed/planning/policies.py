@@ -70,3 +70,5 @@ def _as_foreseen(snapshot: Snapshot, demands: list[Demand]) -> bool:
 
 
 POLICIES: dict[str, Policy] = {"wattshed": plan, "hydra": hydra, "edf": edf, "fifo": fifo}
+# The planner above, with pairs chosen by DNN-occu's rule, which its snapshots then name.
+POLICIES["dnn-occu"] = plan

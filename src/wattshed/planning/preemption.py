@@ -20,7 +20,9 @@ class Preemption:
             id for each in snapshot.running if each.stopping for id in each.devices
         }
         self._victims = [
-            each for each in snapshot.running if each.demand.restartable and not each.stopping
+            each
+            for each in snapshot.running
+            if each.demand.restartable and not each.stopping and each.beside is None
         ]
         late = [
             (demand.deadline_s, demand.job, demand)

@@ -60,7 +60,7 @@ class Timetable:
         for holding in snapshot.running:
             end_s = expected_end_s(holding, self.now_s)
             for device in holding.devices:
-                self.free_at[device] = end_s
+                self.free_at[device] = max(self.free_at.get(device, end_s), end_s)
                 self.idle_until.pop(device, None)
             self._book_host(holding.demand, holding.node, self.now_s, end_s)
 

@@ -107,13 +107,14 @@ def job_details(job: View) -> str:
         ("submitted", f"{_full(job['submitted_at'])} by {job['user']}"),
         ("started", _full(job["started_at"])),
         ("should start", _full(job["expected_start"])),
-        ("progress", _progress(job) if job["state"] == "running" else None),
+        ("progress", _progress(job) if job["state"] in ("running", "paused") else None),
         ("ended", _full(job["ended_at"])),
         ("should end", None if job["ended_at"] else _estimate(job)),
         ("deadline", job["deadline"] and f"{_full(job['deadline'])}{verdict}"),
         ("run time", job["seconds"] and format_duration(job["seconds"])),
         ("power limit", job["limit_w"] and format_power(job["limit_w"])),
         ("limit not set", last.get("limit_fault")),
+        ("sharing", format_sharing(job)),
         ("saved", _saving(job)),
         ("energy", _energy_parts(job) if attempts else None),
         (
@@ -151,13 +152,24 @@ def format_progress(job: View, unknown: str = UNKNOWN) -> str:
     return unknown if job["progress"] is None else f"{int(job['progress'] * 100)}%"
 
 
+def format_sharing(job: View) -> str | None:
+    if not job["shared_with"]:
+        return None
+    earlier = ", ".join(map(str, job["shared_with"]))
+    whom = f"shares with job {job['beside']}" if job["beside"] else f"shared with job {earlier}"
+    if job["gained_s"] is None:
+        return whom
+    verb = "saved" if job["gained_s"] >= 0 else "lost"
+    return f"{whom}; {verb} about {format_duration(abs(job['gained_s']))} of GPU time"
+
+
 def marked_energy(job: View) -> str:
     mark = "~" if "estimated" in job["energy_source"].values() else ""
     return mark + format_energy(job["energy_j"])
 
 
 def _notes(job: View) -> list[str]:
-    notes = [job["reason"]] if job["reason"] else []
+    notes = list(filter(None, (job["reason"], format_sharing(job))))
     if job["deadline_met"] is False and job["state"] in ("queued", "held", "running", "done"):
         notes.insert(0, "missed its deadline")
     elif job["eta"] and job["deadline"] and from_iso(job["eta"]) > from_iso(job["deadline"]):

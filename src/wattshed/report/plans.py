@@ -7,7 +7,7 @@ from wattshed.model.deadlines import format_near, from_iso
 from wattshed.model.text import counted, shorten
 from wattshed.model.type_names import short_type
 from wattshed.model.units import UNKNOWN, format_duration, format_energy, format_power
-from wattshed.report.jobs import BASES, format_devices, format_when
+from wattshed.report.jobs import BASES, format_devices, format_sharing, format_when
 from wattshed.report.table import render_fields, render_table
 
 View = Mapping[str, Any]
@@ -25,8 +25,9 @@ def timeline(plan: View, width: int) -> str:
     names = [shorten(name.removesuffix(" CPU"), 24) for name in names]
     columns = max(width - max(map(len, names), default=0) - 2, 30)
     rows = [
-        (name, _lane([s for s in slots if device["id"] in s["devices"]], now_s, span_s, columns))
+        (label, _lane(own, now_s, span_s, columns))
         for name, device in zip(names, plan["devices"], strict=True)
+        for label, own in _lanes(name, [slot for slot in slots if device["id"] in slot["devices"]])
     ]
     axis = _axis(now_s, span_s, columns) if any(slot["end"] for slot in slots) else "now"
     parts = [render_table(("", axis), rows), _slot_table(slots[:_MOST_ROWS], now_s, width)]
@@ -45,6 +46,7 @@ def explanation(explained: View, now_s: float) -> str:
         ("state", job["state"] + (f": {job['reason']}" if job["reason"] else "")),
         ("behind", behind and f"job {behind}"),
         ("devices", place["devices"] and _place(place)),
+        ("sharing", format_sharing(job)),
         ("why there", explained["why"]),
         ("should start", slot and format_when(slot["start"], now_s, "unknown")),
         ("should end", None if job["ended_at"] else format_when(job["eta"], now_s, "unknown")),
@@ -61,6 +63,13 @@ def explanation(explained: View, now_s: float) -> str:
     return "\n\n".join(parts)
 
 
+def _lanes(name: str, slots: Sequence[View]) -> list[tuple[str, list[View]]]:
+    """A device has a second lane while two jobs share it."""
+    guests = [slot for slot in slots if slot["beside"]][-1:]
+    first = name, [slot for slot in slots if slot not in guests]
+    return [first, ("  shared", guests)] if guests else [first]
+
+
 def _lane(slots: Sequence[View], now_s: float, span_s: float, columns: int) -> str:
     def column(instant: str) -> int:
         return max(round((from_iso(instant) - now_s) / span_s * (columns - 1)), 0)
@@ -69,7 +78,7 @@ def _lane(slots: Sequence[View], now_s: float, span_s: float, columns: int) -> s
     for slot in (each for each in slots if each["start"]):
         lane = lane.ljust(column(slot["start"]))
         length = (column(slot["end"]) if slot["end"] else columns) - len(lane)
-        running = slot["state"] == "running"
+        running = slot["state"] != "queued"
         fill = "?" if not slot["end"] else "!" if slot["late_s"] else "=" if running else "-"
         label = f"|{slot['job']}"
         lane += (label if len(label) <= length else "|").ljust(length, fill)[: max(length, 0)]
@@ -89,10 +98,14 @@ def _axis(now_s: float, span_s: float, columns: int) -> str:
 def _slot_table(slots: Sequence[View], now_s: float, width: int) -> str:
     header = ("ID", "DEVICE", "START", "END", "LIMIT", "ENERGY", "DEADLINE", "NAME")
     rows = [
-        (str(slot["job"]), ",".join(slot["device_labels"]), *_figures(slot, now_s), slot["name"])
+        (str(slot["job"]), ",".join(slot["device_labels"]), *_figures(slot, now_s), _named(slot))
         for slot in slots
     ]
     return render_table(header, rows, right=("ID", "LIMIT", "ENERGY"), width=width)
+
+
+def _named(slot: View) -> str:
+    return f"{slot['name']} (beside job {slot['beside']})" if slot["beside"] else str(slot["name"])
 
 
 def _choices(slots: Sequence[View], now_s: float) -> str:

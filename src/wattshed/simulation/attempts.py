@@ -27,8 +27,10 @@ class VirtualAttempt:
         self.node = node
         self.done = done
         self.stretches: list[Stretch] = []
-        self._job = job
-        self._devices = devices
+        self.job = job
+        self.devices = devices
+        self.paused = False
+        self._share_speed = 1.0
         self._points = points
         self._point = points[0]
         self._asked_w: float | None = None
@@ -41,7 +43,18 @@ class VirtualAttempt:
 
     @property
     def end_s(self) -> float:
-        return self._since_s + max(self._job.work - self.done, 0.0) / self._point.speed
+        left = max(self.job.work - self.done, 0.0)
+        return self._since_s + left / self._speed if self._speed else float("inf")
+
+    @property
+    def _speed(self) -> float:
+        return self._point.speed * self._share_speed
+
+    def set_share_speed(self, speed: float, now_s: float) -> None:
+        """Its speed relative to having the GPU to itself: 0 while it is paused."""
+        if speed != self._share_speed:
+            self.close_stretch(now_s)
+            self._share_speed = speed
 
     def set_limit(self, limit_w: float | None, now_s: float) -> None:
         """A limit that the profile has no point for acts as the next higher one that it has."""
@@ -55,26 +68,26 @@ class VirtualAttempt:
     def close_stretch(self, now_s: float) -> None:
         self._accrue(now_s)
         point = self._point
-        if now_s > self._since_s:
+        if now_s > self._since_s and self._share_speed:
             times = self._since_s, now_s
-            name, number = self._job.name, self.key.number
-            stretch = Stretch(name, self._devices, *times, point.limit_w, number, point.power_w)
+            name, number = self.job.name, self.key.number
+            stretch = Stretch(name, self.devices, *times, point.limit_w, number, point.power_w)
             self.stretches.append(stretch)
-        self.done += (now_s - self._since_s) * point.speed
+        self.done += (now_s - self._since_s) * self._speed
         self._since_s = now_s
 
     def sample(self, now_s: float) -> Sample:
         """The speed and the watts since the last sample are each off by 2%."""
-        self._chance = self._chance or Random(f"{self._seed}/{self._job.name}/{self.key.number}")
+        self._chance = self._chance or Random(f"{self._seed}/{self.job.name}/{self.key.number}")
         self._accrue(now_s)
         self._seen_done += self._unseen_done * self._chance.gauss(1, _SAMPLE_NOISE)
         self._seen_j += self._unseen_j * self._chance.gauss(1, _SAMPLE_NOISE)
         self._unseen_done = self._unseen_j = 0.0
         usage = Usage(Energy(self._seen_j, "counter") if self._seen_j else Energy())
-        progress = Progress(now_s, self._seen_done, self._job.work, "file")
+        progress = Progress(now_s, self._seen_done, self.job.work, "file")
         return Sample(now_s, usage, progress, self._asked_w)
 
     def _accrue(self, now_s: float) -> None:
         seconds, self._sampled_at_s = now_s - self._sampled_at_s, now_s
-        self._unseen_done += seconds * self._point.speed
-        self._unseen_j += seconds * (self._point.power_w or 0.0) * len(self._devices)
+        self._unseen_done += seconds * self._speed
+        self._unseen_j += seconds * (self._point.power_w or 0.0) * len(self.devices)

@@ -1,6 +1,7 @@
 """Runs `control` and a policy against virtual nodes, jumping the clock from event to event."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
@@ -17,7 +18,7 @@ from wattshed.model.text import quoted
 from wattshed.model.workload import Simulated, Stretch, Workload
 from wattshed.planning.policies import POLICIES
 from wattshed.simulation.attempts import VirtualAttempt
-from wattshed.simulation.scenario import Options, nodes_of, submissions
+from wattshed.simulation.scenario import Options, nodes_of, pair_speeds, submissions
 from wattshed.simulation.scoring import summarise
 
 SAMPLE_EVERY_S = 30.0
@@ -50,15 +51,20 @@ class Simulation:
         self._replan = False
         self._wake_at_s: float | None = None
         self._attempts: dict[int, VirtualAttempt] = {}
+        self._on_device: dict[str, list[VirtualAttempt]] = defaultdict(list)
         self._done: dict[int, float] = {}
         self._runs: list[Stretch] = []
 
     def run(self) -> tuple[Stretch, ...]:
-        self._tell(events.Configured(0.0, self._options.goal, self._options.max_slowdown))
+        options, submitted = self._options, submissions(self._workload, self._options)
+        sharing = bool(self._workload.pairs), options.pair_rule
+        self._tell(events.Configured(0.0, options.goal, options.max_slowdown, *sharing))
+        sharers = (job for _, job in submitted if self._workload.pairs)
+        self._tell(events.PairsGiven(0.0, pair_speeds(self._workload, sharers, options)))
         for node in nodes_of(self._workload, self._options):
             self._tell(events.NodeJoined(0.0, node))
         arriving: dict[float, list[Job]] = {}
-        for at_s, job in submissions(self._workload, self._options):
+        for at_s, job in submitted:
             arriving.setdefault(at_s, []).append(job)
         for at_s, jobs in arriving.items():
             self._at(at_s, partial(self._tell, events.Submitted(at_s, tuple(jobs))))
@@ -68,7 +74,7 @@ class Simulation:
                 at_s, _, happen = heappop(self._agenda)
                 self._now_s = max(self._now_s, at_s)
                 happen()
-            if self._replan:
+            while self._replan:
                 self._plan()
         if stuck := next(iter(self.control.state.jobs.values()), None):
             raise WattshedError(
@@ -98,7 +104,8 @@ class Simulation:
             case Adjust():
                 attempt = self._attempts[instruction.key.job]
                 attempt.set_limit(instruction.limit_w, self._now_s)
-                self._at(attempt.end_s, partial(self._end_if_due, attempt))
+                attempt.paused = instruction.paused
+                self._retime(attempt.devices[0])
             case Stop():
                 attempt = self._attempts[instruction.key.job]
                 self._at(self._now_s, partial(self._end, attempt, instruction.reason))
@@ -114,9 +121,26 @@ class Simulation:
             start.key, job, start.node, start.devices, points, done, self._now_s, seed
         )
         self._attempts[start.key.job] = attempt
-        self._at(attempt.end_s, partial(self._end_if_due, attempt))
+        self._on_device[start.devices[0]].append(attempt)
+        self._retime(start.devices[0])
         if self._options.learn:
             self._at(self._now_s + SAMPLE_EVERY_S, partial(self._sample, attempt))
+
+    def _retime(self, device: str) -> None:
+        """Work out the speeds and ends of the attempts whose first device this is."""
+        present = self._on_device[device]
+        active = [attempt for attempt in present if not attempt.paused]
+        for attempt in present:
+            speed = float(not attempt.paused)
+            for other in active if speed and self._workload.pairs else ():
+                if other is not attempt:
+                    table = (self._workload.pairs or {})[
+                        self.control.state.cluster.devices[device].type
+                    ]
+                    speed = table[attempt.job.profile][other.job.profile]
+            attempt.set_share_speed(speed, self._now_s)
+            if speed:
+                self._at(attempt.end_s, partial(self._end_if_due, attempt))
 
     def _sample(self, attempt: VirtualAttempt) -> None:
         if self._attempts.get(attempt.key.job) is attempt:
@@ -135,6 +159,8 @@ class Simulation:
         ended_at_s = min(self._now_s, attempt.end_s)
         last = attempt.sample(ended_at_s) if self._options.learn else None
         attempt.close_stretch(ended_at_s)
+        self._on_device[attempt.devices[0]].remove(attempt)
+        self._retime(attempt.devices[0])
         self._runs += attempt.stretches
         if stopped:
             self._done[attempt.key.job] = attempt.done

@@ -1,15 +1,19 @@
 """A workload as the queue is told it: its nodes, its jobs, and what the planner may know."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from graphlib import TopologicalSorter
+from itertools import product
 from math import exp
 from random import Random
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from wattshed.estimation.likeness import family_of
 from wattshed.model.device import Device, Node
 from wattshed.model.job import Goal, Job, JobSpec, Needs
+from wattshed.model.pairs import PairKey, PairRule
 from wattshed.model.profile import Curve, Profile
 from wattshed.model.workload import Workload, WorkloadJob
 
@@ -26,6 +30,10 @@ class Options(Struct, frozen=True):
     seed: int = 0
     # Moves of the search for each plan, or nodes of Hydra's branch and bound.
     iterations: int | None = None
+
+    @property
+    def pair_rule(self) -> PairRule:
+        return "occupancy" if self.policy == "dnn-occu" else "speed"
 
 
 def nodes_of(workload: Workload, options: Options) -> list[Node]:
@@ -66,6 +74,21 @@ def submissions(workload: Workload, options: Options) -> list[tuple[float, Job]]
     ]
 
 
+def pair_speeds(workload: Workload, jobs: Iterable[Job], options: Options) -> dict[PairKey, float]:
+    """What the planner is told of pairs. One that the workload leaves out does not fit."""
+    families = {job.spec.command[0]: family_of(job) for job in jobs}
+    speeds = {}
+    for name in {device.type for device in workload.devices} if workload.pairs else ():
+        table = (workload.pairs or {}).get(name, {})
+        for first, second in product(families, repeat=2):
+            speed, back = (
+                table.get(a, {}).get(b, 0.0) for a, b in ((first, second), (second, first))
+            )
+            if not (speed and back and options.learn):
+                speeds[name, families[first], families[second]] = speed if back else 0.0
+    return speeds
+
+
 def _job(
     job: WorkloadJob,
     ids: dict[str, int],
@@ -80,6 +103,7 @@ def _job(
         job.name,
         deadline_s=job.deadline_s,
         expect_s=job.expect_s,
+        gpu_mem_bytes=job.memory_bytes,
         priority=job.priority,
         grace_s=0.0,
         restartable=job.restartable,

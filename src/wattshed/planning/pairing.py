@@ -1,0 +1,126 @@
+"""Choosing a waiting job to run beside one that has a GPU to itself."""
+
+from collections.abc import Iterator, Mapping
+from math import inf
+from statistics import fmean
+
+from wattshed.model.cluster import suits
+from wattshed.model.device import Device
+from wattshed.model.pairs import PairModel, Sharer, fit_in_memory
+from wattshed.model.plan import UNKNOWN_S, Demand, Holding, Slot, Snapshot, known
+from wattshed.planning.order import Ageing, urgency
+from wattshed.planning.prices import SPREAD
+from wattshed.planning.runs import expected_end_s, run_on
+
+# Two jobs together must be expected to do this much more than one alone.
+LEAST_GAIN = 0.03
+# A job that pairs well with most others is worth keeping for a neighbour that few do.
+SCARCITY = 0.5
+# A long job that is left to the last runs on while the other GPUs stand idle.
+LENGTH = 0.2
+_MOST_COMPARED = 100
+
+
+class Pairing:
+    """`ends_s` has the jobs that go on waiting, each with its end if it waits for a whole GPU."""
+
+    def __init__(self, snapshot: Snapshot, ends_s: Mapping[int, float]) -> None:
+        self._snapshot = snapshot
+        self._now_s = snapshot.now_s
+        self._ends_s = ends_s
+        waiting = [demand for demand in snapshot.waiting if demand.job in ends_s]
+        self._waiting = sorted(waiting, key=lambda demand: urgency(demand, self._now_s))
+
+    def slots(self) -> Iterator[Slot]:
+        for host in self._snapshot.running:
+            device = self._snapshot.cluster.devices.get(host.devices[0])
+            sharer = host.demand.sharer
+            if device and sharer and host.beside is None and not host.stopping:
+                options = list(self._options(host, sharer, device))
+                if options:
+                    _, guest, slot = max(options, key=lambda option: option[0])
+                    self._waiting.remove(guest)
+                    yield slot
+
+    def _options(
+        self, host: Holding, sharer: Sharer, device: Device
+    ) -> Iterator[tuple[float, Demand, Slot]]:
+        pairs, cluster = self._snapshot.pairs, self._snapshot.cluster
+        rivals = [demand for demand in self._waiting if suits(device, demand.needs)]
+        others = [each.sharer for each in rivals[:_MOST_COMPARED] if each.sharer]
+        if not others or device.is_slice or cluster.nodes[device.node].budget_w is not None:
+            return
+        ageing = Ageing(rivals)
+        longest_s = max(filter(None, map(known, ageing.run_s.values())), default=inf)
+        appeal = {guest: self._appeal(device, guest, others) for guest in set(others)}
+        for guest in rivals[:_MOST_COMPARED]:
+            if guest.sharer and fit_in_memory(sharer, guest.sharer, device.memory_bytes):
+                speeds = _speeds(pairs, device, sharer, guest.sharer)
+                slot = self._slot(host, guest, device, speeds) if all(speeds) else None
+                if slot and self._snapshot.pair_rule == "occupancy":
+                    if (sharer.occupancy or 1.0) + (guest.sharer.occupancy or 1.0) <= 1:
+                        yield 0.0, guest, slot
+                elif slot and sum(speeds) >= 1 + LEAST_GAIN and self._pays(guest, slot):
+                    length = (known(ageing.run_s[guest.job]) or 0.0) / longest_s
+                    yield (
+                        sum(speeds) - SCARCITY * appeal[guest.sharer] + LENGTH * length,
+                        guest,
+                        slot,
+                    )
+            # A GPU that is always shared never falls free, so nobody may overtake this one.
+            starved = ageing.gain(guest) * ageing.typical_s > 1
+            if (
+                not guest.sharer
+                or guest.deadline_s
+                or guest.priority > rivals[-1].priority
+                or starved
+            ):
+                return
+
+    def _appeal(self, device: Device, guest: Sharer, others: list[Sharer]) -> float:
+        sums = (sum(_speeds(self._snapshot.pairs, device, guest, other)) for other in others)
+        return fmean(max(each, 1.0) for each in sums)
+
+    def _slot(
+        self, host: Holding, guest: Demand, device: Device, speeds: tuple[float, float]
+    ) -> Slot | None:
+        """None where sharing could cost either job a deadline that it would otherwise meet."""
+        now_s = self._now_s
+        run = run_on(guest, self._snapshot.cluster.pool_of[device.id])
+        if run is None:
+            return None
+        host_s, guest_s = _times_s(expected_end_s(host, now_s) - now_s, run.seconds, speeds)
+        host_due_s, guest_due_s = host.demand.deadline_s or inf, guest.deadline_s or inf
+        if now_s + host_s * (1 + SPREAD * host.sigma) > host_due_s:
+            return None
+        if self._ends_s[guest.job] <= guest_due_s < now_s + guest_s * (1 + SPREAD * run.sigma):
+            return None
+        why = (
+            f"it shares with job {host.demand.job}: together they should do "
+            f"{sum(speeds):.2f} times the work of one"
+        )
+        return Slot(
+            guest.job,
+            device.node,
+            (device.id,),
+            now_s,
+            now_s + guest_s,
+            why=why,
+            beside=host.demand.job,
+        )
+
+    def _pays(self, guest: Demand, slot: Slot) -> bool:
+        """Not if a whole GPU is about to fall free, and nobody else is waiting for it."""
+        if len(self._waiting) > len(self._snapshot.running) or slot.end_s >= UNKNOWN_S:
+            return True
+        return slot.end_s < self._ends_s[guest.job]
+
+
+def _speeds(pairs: PairModel, device: Device, first: Sharer, second: Sharer) -> tuple[float, float]:
+    return pairs.speed(device.type, first, second), pairs.speed(device.type, second, first)
+
+
+def _times_s(first_s: float, second_s: float, speeds: tuple[float, float]) -> tuple[float, float]:
+    """How long two jobs take side by side, the last to end finishing alone."""
+    together_s = min(first_s / speeds[0], second_s / speeds[1])
+    return first_s + together_s * (1 - speeds[0]), second_s + together_s * (1 - speeds[1])
