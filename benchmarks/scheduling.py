@@ -1,8 +1,8 @@
 """The planner on the reference workloads, simulated, and scored by their independent judge.
 
-    python benchmarks/scheduling.py [hydra] [noise] [lab] [learn] [draws] [campus]
+    python benchmarks/scheduling.py [hydra] [noise] [lab] [learn] [draws] [sharing] [campus]
 
-Every file runs with the same defaults: the goal `balanced`, and a slowdown of 10%.
+Apart from sharing, every file runs with the same defaults: the goal `balanced`, and a slowdown of 10%.
 """
 
 import json
@@ -146,13 +146,35 @@ def draws() -> None:
         print_against_fifo(sets, {"power control": {}})
 
 
+def sharing() -> None:
+    """Makespan, against the total work spread evenly with one job to a GPU."""
+    sets = {
+        "sharing-v100": [f"sharing-v100-{n}" for n in (1, 2, 3)],
+        "sharing-k80": ["sharing-k80"],
+    }
+    rows = []
+    for name, files in sets.items():
+        paths = [shared_path("workloads", f"{file}.json") for file in files]
+        loads = [json.loads(path.read_text()) for path in paths]
+        best_s = sum(
+            sum(job["work"] for job in each["jobs"]) / len(each["devices"]) for each in loads
+        )
+        spans_s = (
+            sum(score(path, goal="time", learn=learning)["makespan_s"] for path in paths)
+            for learning in (False, True)
+        )
+        rows.append((name, *(f"{span_s / best_s:.3f}" for span_s in spans_s)))
+    header = ("goal: time", "true pair table", "learning")
+    print(render_table(header, rows, right=header[1:]), flush=True)
+
+
 def campus() -> None:
     print_against_fifo({"campus": [shared_path("workloads", "campus.json")]}, {"power control": {}})
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (hydra, noise, lab, learn, draws, campus)}
+    parts = {part.__name__: part for part in (hydra, noise, lab, learn, draws, sharing, campus)}
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"There is no part {unknown.pop()}. The parts: {', '.join(parts)}.")
     print(f"Simulated, on {machine()}")

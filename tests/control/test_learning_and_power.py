@@ -200,3 +200,22 @@ def test_no_samples_however_wild_break_the_queue_or_what_it_stores(readings, dea
     assert (job.state, second.state) == ("done", "running")
     for record in (job, bench.state.estimator.history):
         assert msgspec.json.decode(msgspec.json.encode(record), type=type(record)) == record
+
+
+def test_a_trial_is_skipped_where_it_could_cost_the_deadline():
+    bench = Bench(node("A", "B"))
+    assert not bench.submit(trial=True, expect_s=25, deadline_s=bench.now_s + 33).attempts[0].trial
+
+
+def test_a_cap_is_lifted_when_its_card_is_taken_out_of_the_queue():
+    job = play(600).until(200)
+    job.bench.tell(events.NodeChanged(job.bench.now_s, node()))
+    job.step()
+    assert job.job.attempts[0].limit_w is None
+
+
+def test_a_job_on_mixed_cards_is_held_to_the_budget():
+    machine = node("A", "B", budget_w=300.0, **CARD)
+    other = msgspec.structs.replace(machine.devices[1], limit_w=250.0, limits_w=(250.0, 125.0))
+    bench = Bench(msgspec.structs.replace(machine, devices=(machine.devices[0], other)))
+    assert bench.submit(gpus=2).attempts[0].limit_w == 150

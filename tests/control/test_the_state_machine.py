@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from tests.builders import Bench, node
 from wattshed.control import events
-from wattshed.control.instructions import Forget, RunHook, Save, Start, Stop
+from wattshed.control.instructions import Forget, RunHook, Save, Start, Stop, Wake
 from wattshed.control.machine import Control
 from wattshed.model.job import AttemptKey, Outcome
-from wattshed.model.plan import Plan, Slot
+from wattshed.model.plan import Choice, Plan, Slot
+from wattshed.model.profile import Curve, Point, Profile
 
 
 def kinds(instructions):
@@ -139,6 +140,7 @@ def test_whatever_happens_nothing_is_over_committed_and_the_queue_drains(seed):
                 expect_s=chance.choice([None, 10, 100]),
                 deadline_s=chance.choice([None, bench.now_s + 100]),
                 restartable=chance.random() < 0.3,
+                share=chance.random() < 0.4,
                 group="g",
                 max_running=chance.choice([None, 2]),
                 after_any=ids if roll < 0.1 else (),
@@ -150,10 +152,45 @@ def test_whatever_happens_nothing_is_over_committed_and_the_queue_drains(seed):
         elif running := bench.running():
             job = bench.jobs[chance.choice(running)]
             bench.exit(job, chance.randrange(2), stopped=job.attempts[-1].stopping)
-        needs = [bench.jobs[id].needs for id in bench.running()]
+        needs = [bench.jobs[id].needs for id in bench.state.paces]
         assert sum(each.cpus for each in needs) <= 4
         assert sum(each.mem_bytes for each in needs) <= 10
     bench.tell(events.Released(bench.now_s, tuple(bench.jobs)))
     while running := bench.running():
         bench.exit(bench.jobs[running[0]])
     assert all(job.ended for job in bench.jobs.values())
+
+
+def test_a_profile_from_another_type_of_gpu_is_carried_over():
+    profile = Profile({"NVIDIA A100": Curve((Point(1.0),))}, 60)
+    assert Bench(node("Tesla V100")).submit(profile=profile).state == "running"
+
+
+def test_a_job_with_no_estimate_does_not_slip_in_ahead_of_a_deadline():
+    bench = Bench(node("A"))
+    running, _ = bench.submit(expect_s=8), bench.submit()
+    short, urgent = bench.submit(expect_s=60), bench.submit(expect_s=600, deadline_s=9000)
+    choices = tuple(Choice(job.id, "g0") for job in (short, urgent))
+    bench.tell(events.PlanReady(bench.now_s, Plan(bench.now_s, choices=choices)))
+    bench.exit(running)
+    assert bench.running() == [short.id]
+
+
+def test_a_restartable_job_that_overruns_is_stopped_in_time_and_does_not_come_straight_back():
+    bench = Bench(node("A"))
+    victim = bench.submit(restartable=True, expect_s=2, grace_s=1)
+    bench.now_s += 3
+    urgent = bench.submit(expect_s=3, deadline_s=bench.now_s + 20)
+    bench.now_s = [each.at_s for each in bench.instructions if isinstance(each, Wake)][-1]
+    assert Stop("n", victim.key, "preempt") in bench.tell(events.Woken(bench.now_s))
+    bench.exit(victim, 143, stopped="preempt")
+    assert bench.running() == [urgent.id]
+    assert bench.now_s + 3 < urgent.spec.deadline_s
+
+
+def test_no_job_is_stopped_for_one_that_could_not_start_anyway():
+    bench = Bench(node("A", cpus=2))
+    bench.submit(gpus=0, cpus=2, expect_s=3600)
+    victim = bench.submit(restartable=True, expect_s=3600)
+    bench.submit(cpus=1, expect_s=10, deadline_s=bench.now_s + 300)
+    assert victim.attempts[0].stopping is None

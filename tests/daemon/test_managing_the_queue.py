@@ -76,6 +76,12 @@ def test_a_failure_cancels_what_needed_it_and_a_retry_brings_both_back(queue):
     queue.run("wait")
 
 
+def test_a_job_after_one_that_has_already_failed_is_cancelled_and_the_queue_goes_on(queue):
+    failed = queue.finish(queue.sh("exit 1"))["id"]
+    assert "job 2 is cancelled" in queue.run("submit", "--after", failed, "true").stderr
+    assert queue.finish(queue.sh("true"))["state"] == "done"
+
+
 def test_host_memory_and_cpus_limit_what_runs_together(queue):
     node = queue.json("daemon", "start")["node"]
     queue.configure(f'[node."{node}"]\nmemory = "10G"', slots=4)
@@ -186,13 +192,16 @@ def test_a_submission_that_is_sent_twice_is_queued_once(queue):
     assert len(queue.client.jobs()) == 1
 
 
+@pytest.mark.filterwarnings("ignore:wattshed")
 def test_bad_settings_stop_a_start_but_not_a_running_daemon(queue):
     queue.configure('goal = "fast"')
-    assert "config.toml" in queue.refused("ls")
+    assert "The choices: balanced, time, energy" in queue.refused("ls")
     queue.configure("")
     queue.run("daemon", "start")
     queue.configure("gaol = 1")
-    assert "The last good settings hold" in queue.run("submit", "true").stderr
+    assert "The last good settings hold" in queue.run("submit", "sleep", "600").stderr
+    queue.kill_daemon()
+    assert "The last good settings hold" in queue.run("cancel", 1).stderr
 
 
 def test_a_name_cannot_draw_on_the_terminal(queue):

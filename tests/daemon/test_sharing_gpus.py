@@ -48,6 +48,7 @@ def test_two_light_jobs_run_together_and_their_joules_add_up_to_the_cards(card, 
     )
     assert {job["energy_source"]["gpu"] for job in jobs} == {"apportioned"}
     assert queue.client.logs(1) == "false\n"
+    assert "Shared with" in queue.run("report").stdout
 
 
 @pytest.mark.parametrize(

@@ -154,3 +154,9 @@ def test_an_uncertain_estimate_gets_a_margin():
     load = workload("A", PLAIN, job("a", 20), job("b", 100, deadline_s=150))
     assert order(schedule(load)[1]) == "ab"
     assert {order(schedule(load, noise=0.3, seed=seed)[1]) for seed in range(4)} == {"ba"}
+
+
+@pytest.mark.parametrize("policy", ["wattshed", "edf", "hydra"])
+def test_a_deadline_that_has_passed_is_still_a_deadline(policy):
+    jobs = job("a", 10), job("b", 100, deadline_s=0)
+    assert order(schedule(workload("A", PLAIN, *jobs), policy=policy)[1]) == "ba"

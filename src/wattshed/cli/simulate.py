@@ -20,13 +20,13 @@ from wattshed.model.text import counted, quoted
 from wattshed.model.units import UNKNOWN, format_duration, parse_percent
 from wattshed.model.workload import Simulated, Workload
 from wattshed.planning.policies import POLICIES
+from wattshed.report.statements import kwh
 from wattshed.report.table import render_table
 from wattshed.simulation.engine import simulate
 from wattshed.simulation.reading import read_workload
 from wattshed.simulation.scenario import Options
 
 _MOST_NOISE = 2.0
-_J_PER_KWH = 3.6e6
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -95,8 +95,10 @@ def _simulate(arguments: argparse.Namespace) -> int:
         extras = {"simulated": True, "assumptions": assumptions, "policies": policies}
         print_json(msgspec.to_builtins(results[0]) | msgspec.to_builtins(extras))
     else:
-        size = f"{counted(len(workload.jobs), 'job')} on {counted(len(workload.devices), 'GPU')}"
-        print(f"Simulated: {size}. Energy is GPU energy, idle draw included.\n\n{_table(results)}")
+        size = f"{counted(len(workload.jobs), 'job')} on {counted(len(workload.devices), 'device')}"
+        print(
+            f"Simulated: {size}. Energy is the devices', idle draw included.\n\n{_table(results)}"
+        )
     return 0
 
 
@@ -134,7 +136,9 @@ def _table(results: Sequence[Simulated]) -> str:
                 format_duration,
                 (each.tardiness_s, each.mean_jct_s, each.p99_jct_s, each.makespan_s),
             ),
-            UNKNOWN if each.energy_j is None else f"{each.energy_j / _J_PER_KWH:,.2f} kWh",
+            UNKNOWN
+            if each.energy_j is None
+            else f"{kwh(each.energy_j):,.{2 if each.energy_j > 1e6 else 5}f} kWh",
         )
         for result, each in ((result, result.summary) for result in results)
     ]

@@ -1,7 +1,7 @@
 """A queue's `config.toml`."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -84,7 +84,10 @@ def read_settings(path: str) -> Settings:
         try:
             settings = msgspec.convert(document, Settings)
         except msgspec.ValidationError as error:
-            raise BadInputError(f"{str(error).replace('`$.', '`')}.") from None
+            key = str(error).rpartition("`$.")[2].rstrip("`")
+            choices = get_args(Settings.__annotations__.get(key)) if "enum" in str(error) else ()
+            hint = f" The choices: {', '.join(map(str, choices))}." if choices else ""
+            raise BadInputError(f"{str(error).replace('`$.', '`')}.{hint}") from None
         _ = settings.max_slowdown, settings.log_limit_bytes, settings.keep_jobs_s
         for node in settings.node:
             settings.memory_bytes(node)

@@ -19,6 +19,8 @@ class Claim(Struct, frozen=True):
     least_w: float
     fair_w: float
     found_w: float
+    # The lowest of their limits found, which no cap may pass.
+    top_w: float
 
 
 def fits_budget(state: QueueState, demand: Demand, node: Node, devices: Iterable[str]) -> bool:
@@ -52,10 +54,17 @@ def ceilings_w(state: QueueState, node: Node) -> dict[int, float]:
             job: each.least_w + share * (each.fair_w - each.least_w) for job, each in claims.items()
         }
     return {
-        job: max(float(floor(level_w)), claims[job].least_w)
+        job: min(max(float(floor(level_w)), claims[job].least_w), claims[job].top_w)
         for job, level_w in levels.items()
         if level_w < claims[job].found_w
     }
+
+
+def excess_w(state: QueueState, node: Node) -> float:
+    """By how much the limits in force pass the budget, as where a card cannot be held to it."""
+    held = [d for d in node.devices if d.is_gpu and d.id in state.holder]
+    total_w = sum(state.paces[state.holder[d.id]].attempt.limit_w or d.limit_w or 0.0 for d in held)
+    return max(total_w - _available_w(state, node, ()), 0.0) if held and node.budget_w else 0.0
 
 
 def _available_w(state: QueueState, node: Node, taking: Iterable[str]) -> float:
@@ -77,12 +86,16 @@ def _claims(state: QueueState, node: Node) -> dict[int, Claim]:
 
 def _claim(demand: Demand, devices: list[Device]) -> Claim:
     found_w = sum(device.limit_w or 0.0 for device in devices) / len(devices)
-    first = devices[0]
-    if not first.limits_w or any(device.limits_w != first.limits_w for device in devices):
-        return Claim(len(devices), found_w, found_w, found_w)
+    first = min(devices, key=lambda device: device.limit_w or 0.0)
+    if not all(device.limits_w for device in devices):
+        return Claim(len(devices), found_w, found_w, found_w, found_w)
+    # One limit is set on all of them, so it must lie in the range of each.
+    least_w, top_w = max(device.limits_w[-1] for device in devices), first.limits_w[0]
+    if least_w > top_w:
+        return Claim(len(devices), found_w, found_w, found_w, found_w)
     curve = curve_on(demand, first)
     points = usable_points(curve, first, demand.max_slowdown)[1:] if curve else []
     fair_w = min(
         [cautious_limit_w(first, demand.max_slowdown), *(p.limit_w or found_w for p in points)]
     )
-    return Claim(len(devices), first.limits_w[-1], fair_w, found_w)
+    return Claim(len(devices), least_w, max(fair_w, least_w), found_w, top_w)

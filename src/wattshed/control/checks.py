@@ -1,7 +1,7 @@
 """The planner proposes from a snapshot. These checks see that its proposal still holds."""
 
 from wattshed.control.state import QueueState
-from wattshed.model.cluster import suits
+from wattshed.model.cluster import has_room, suits
 from wattshed.model.device import Device
 from wattshed.model.job import Job
 from wattshed.model.pairs import fit_in_memory
@@ -23,13 +23,13 @@ def _devices_free(state: QueueState, job: Job, slot: Slot) -> bool:
     devices = [state.usable.devices[id] for id in set(slot.devices) if id in state.usable.devices]
     return (
         len(devices) == len(slot.devices) == job.needs.device_count
-        and all(_has_room(state, job, device, slot.beside) for device in devices)
+        and all(_is_open(state, job, device, slot.beside) for device in devices)
         and all(device.node == slot.node and suits(device, job.needs) for device in devices)
         and not (job.needs.same_type and len({device.type for device in devices}) > 1)
     )
 
 
-def _has_room(state: QueueState, job: Job, device: Device, beside: int | None) -> bool:
+def _is_open(state: QueueState, job: Job, device: Device, beside: int | None) -> bool:
     present = state.jobs_on(device.id)
     if beside is None or present != [beside]:
         return not present
@@ -46,12 +46,5 @@ def _group_has_room(state: QueueState, job: Job) -> bool:
 def _host_has_room(state: QueueState, job: Job, name: str) -> bool:
     if not (job.needs.cpus or job.needs.mem_bytes):
         return True
-    node = state.usable.nodes[name]
     beside = [state.jobs[id].needs for id, pace in state.paces.items() if pace.attempt.node == name]
-    return _fits(job.needs.cpus, sum(each.cpus for each in beside), node.cpus) and _fits(
-        job.needs.mem_bytes, sum(each.mem_bytes for each in beside), node.memory_bytes
-    )
-
-
-def _fits(wanted: int, taken: int, capacity: int | None) -> bool:
-    return not wanted or capacity is None or taken + wanted <= capacity
+    return has_room(state.usable.nodes[name], job.needs, beside)

@@ -29,7 +29,7 @@ class Lines:
         spec = job.spec
         capped_group = spec.group if spec.max_running else None
         line = job.needs, spec.priority, spec.deadline_s is None, capped_group
-        place = spec.deadline_s or job.submitted_at_s, job.id
+        place = job.submitted_at_s if spec.deadline_s is None else spec.deadline_s, job.id
         insort(self._lines.setdefault(line, []), place)
         self._filed[job.id] = line, place
 

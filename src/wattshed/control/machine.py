@@ -27,8 +27,8 @@ from wattshed.estimation.estimator import Estimator
 from wattshed.model.job import Attempt, AttemptKey, Hook, Job, Share, State, StopReason
 from wattshed.model.plan import Arrival, Slot
 
-# A stopped job is taken to have at least this much left, however close to its end it seemed.
-_LEAST_LEFT = 1e-9
+# A job that is stopped past its estimate is taken to have this share of what it did still to do.
+_OVERRUN_LEFT = 0.5
 
 
 class Control:
@@ -196,7 +196,7 @@ class Control:
 
     def _note_arrival(self, event: events.Submitted) -> None:
         """One job stands for a whole submission: a sweep is one arrival, not a stream of them."""
-        for job in event.jobs[:1]:
+        for job in self._unended(each.id for each in event.jobs[:1]):
             demand = self.state.demand(job)
             if job.spec.deadline_s and demand.profile and job.needs.gpus:
                 window_s = job.spec.deadline_s - event.at_s
@@ -272,7 +272,7 @@ class Control:
             return
         if outcome.stopped == "preempt":
             pace.advance(ended_at_s)
-            job.left = max(pace.left, _LEAST_LEFT)
+            job.left = pace.left if pace.left > 0 else _OVERRUN_LEFT * (1 - pace.left)
         job.state, job.reason = "queued", verdict.reason
         job.retries_used += verdict.uses_retry
         self._save(job)

@@ -25,8 +25,7 @@ class Pace:
         # Beside another job: its speed relative to alone, or 0 while it is paused.
         self.share_speed = 1.0
         self.alone_per_s: float | None = None
-        self._share_guessed = False
-        self._pair_gain: float | None = None
+        self._share_guessed = self._share_timed = False
         self._left = demand.left
         self._at_s = attempt.started_at_s
         # By the profile: the time run, less what the same work takes at the limit found.
@@ -69,17 +68,15 @@ class Pace:
         if not self.attempt.shared_with and self.watch.is_sure:
             self.alone_per_s = self.watch.rate.per_s
 
-    def share(
-        self, speed: float, now_s: float, guessed: bool = False, gain: float | None = None
-    ) -> None:
-        """`gain` is how much more the pair is measured to do than one job alone."""
-        if self._pair_gain is not None:
-            gained_s = self._pair_gain / 2 * max(now_s - self._at_s, 0.0)
+    def share(self, speed: float, now_s: float, guessed: bool = False, timed: bool = False) -> None:
+        """`timed` says that both of the pair are running, at speeds that have been measured."""
+        if self._share_timed:  # Taking turns, it would have half of the device's time.
+            gained_s = (self.share_speed - 0.5) * max(now_s - self._at_s, 0.0)
             self.attempt.gained_s = (self.attempt.gained_s or 0.0) + gained_s
         if self._share_guessed and not guessed and speed and self.alone_per_s is None:
             self.watch.forget_rate()  # It rests on a guess, and the truth is about to be seen.
         self.advance(now_s)
-        self.share_speed, self._share_guessed, self._pair_gain = speed, guessed, gain
+        self.share_speed, self._share_guessed, self._share_timed = speed, guessed, timed
 
     def advance(self, now_s: float) -> None:
         """Account by the profile for the time since the last call, at the attempt's limit."""

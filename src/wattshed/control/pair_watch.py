@@ -92,7 +92,7 @@ class PairWatch:
         return speed < 1 and now_s < self._due_s(job) < now_s + slowest_s
 
     def _due_s(self, job: int) -> float:
-        return self.paces[job].demand.deadline_s or float("inf")
+        return self.paces[job].demand.due_s
 
     def _precedence(self, job: int) -> tuple[int, float, float, int]:
         """The job that goes on has the higher priority, the earlier deadline, or less to do."""

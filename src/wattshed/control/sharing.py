@@ -95,10 +95,9 @@ class Sharing:
 
     def _follow(self, watch: PairWatch, now_s: float) -> None:
         together, measured = watch.paused is None, {id: watch.measured(id) for id in watch.paces}
-        speeds = list(filter(None, measured.values()))
-        gain = sum(speeds) - 1 if together and len(speeds) == 2 else None
+        timed = together and all(measured.values())
         for id, pace in watch.paces.items():
-            pace.share(watch.speed(id), now_s, together and measured[id] is None, gain)
+            pace.share(watch.speed(id), now_s, together and measured[id] is None, timed)
             self._state.reconsider_holding(id)
 
     def _announce(self, job: Job, watch: PairWatch, now_s: float) -> None:

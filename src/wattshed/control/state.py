@@ -164,7 +164,7 @@ class QueueState:
             job.id,
             job.needs,
             job.submitted_at_s,
-            min(filter(None, (spec.deadline_s, implied_s)), default=spec.deadline_s),
+            min((each for each in (spec.deadline_s, implied_s) if each is not None), default=None),
             spec.priority,
             spec.goal or self.goal,
             self.max_slowdown if spec.max_slowdown is None else spec.max_slowdown,

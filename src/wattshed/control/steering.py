@@ -53,9 +53,12 @@ class Steering:
         # One limit is set on all of a job's GPUs, so they must be alike.
         alike = len({(device.type, device.limits_w) for device in devices}) == 1
         undisturbed = not (pace.attempt.trial or pace.attempt.shared_with)
-        if alike and undisturbed and devices[0].is_gpu and not pace.follows_profile:
+        controllable = alike and undisturbed and devices[0].is_gpu
+        if controllable and not pace.follows_profile:
             helm.governor.observe(sample, devices[0], state.plan.pressure)
             self.want(job, helm.governor.wanted_w, sample.at_s)
+        elif not (controllable and devices[0].limits_w):
+            self.want(job, None, sample.at_s)
         self._teach_early(job, pace, helm)
         self._replan_if_moved(pace, helm, sample.at_s)
 

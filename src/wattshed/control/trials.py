@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from wattshed.control.pace import Pace
 from wattshed.control.state import QueueState
 from wattshed.model.job import Job
-from wattshed.model.plan import Slot
+from wattshed.model.plan import Slot, known
 
 LONGEST_TRIAL_S = 120.0
 # A trial has done its work once the job's speed is known this well.
@@ -18,8 +18,11 @@ def trial_slot(state: QueueState, job: Job, slot: Slot, promised: Collection[str
     """Where to try the job instead of starting it in `slot`. It never waits for a busy type."""
     if not job.spec.trial or slot.beside is not None:
         return None
-    timed = set(state.estimator.family(job).speeds)
-    if job.attempts and not timed:  # It shows no progress, so no trial can time it.
+    family, due_s = state.estimator.family(job), state.demand(job).due_s
+    timed = set(family.speeds)
+    if (
+        job.attempts or family.runs
+    ) and not timed:  # It shows no progress, so no trial can time it.
         return None
     tried = timed | {each.device_types[0] for each in job.attempts}
     free: dict[str, Slot] = {}
@@ -34,7 +37,8 @@ def trial_slot(state: QueueState, job: Job, slot: Slot, promised: Collection[str
                 site.sorts[0].type, replace(slot, node=site.node, devices=chosen, why=why)
             )
     untried = [each for name, each in free.items() if name not in tried]
-    return untried[0] if untried and len(timed | free.keys()) > 1 else None
+    affordable = (known(slot.end_s) or slot.start_s) + LONGEST_TRIAL_S * len(untried) <= due_s
+    return untried[0] if untried and affordable and len(timed | free.keys()) > 1 else None
 
 
 def trial_is_over(pace: Pace, now_s: float) -> bool:

@@ -10,6 +10,7 @@ from wattshed.control import events
 from wattshed.control.admission import find_devices, resolve_needs
 from wattshed.daemon import requests
 from wattshed.daemon.call import Call
+from wattshed.daemon.outlook import deadline_warnings
 from wattshed.daemon.selection import select
 from wattshed.daemon.submission import check_spec, enqueue, refusal, require_room
 from wattshed.daemon.views import JobViews, device_views
@@ -53,7 +54,10 @@ def edit(call: Call, request: requests.Edit) -> object:
         raise BadInputError("say what to change, as in: wattshed edit 12 --deadline 18:00")
     jobs = _in_states(call, request, ("queued", "held", "running", "paused"), "edited")
     specs = {job.id: _edited(call, job, request.fields) for job in jobs}
-    return _apply(call, events.Edited(time.time(), specs), specs)
+    views = _apply(call, events.Edited(time.time(), specs), specs)
+    if not request.fields.keys().isdisjoint({"deadline_s", "expect_s", "priority"}):
+        call.warnings += deadline_warnings(call.engine, jobs)
+    return views
 
 
 def retry(call: Call, request: requests.Retry) -> object:

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from wattshed.config.home import on_network_filesystem
+from wattshed.control.budget import excess_w
 from wattshed.daemon import requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
@@ -98,6 +99,10 @@ def _power(engine: Engine) -> Iterator[Finding]:
     faults = engine.agent.power.faults
     if not engine.agent.reading.gpus:
         return
+    for node in engine.state.cluster.nodes.values():
+        if over_w := excess_w(engine.state, node):
+            message = f"the GPUs of {node.name} may draw {over_w:.0f} W over its budget_w."
+            yield Finding("power", "problem", f"{message} Their limits cannot be set low enough.")
     if not engine.settings.power.control:
         message = "power control is off. To save energy, run: sudo wattshed power setup"
         yield Finding("power", "note", message)

@@ -63,11 +63,19 @@ class Engine:
 
     def configure(self, settings: Settings) -> None:
         self.agent.settings = settings
+        with suppress(StoreError):
+            self.store.save((), {"settings": settings})
         defaults = settings.goal, settings.max_slowdown, settings.share, settings.share_rule
         self.dispatch(events.Configured(time.time(), *defaults))
 
     def dispatch(self, event: events.Event) -> None:
-        instructions = self.control.handle(event)
+        try:
+            instructions = self.control.handle(event)
+        except Exception:
+            if not isinstance(event, events.Sampled):
+                raise
+            logger.exception("a sample was dropped")  # An estimate is not worth a job.
+            return
         for instruction in instructions:
             if isinstance(instruction, Save):
                 self._unsaved[instruction.job.id] = instruction.job

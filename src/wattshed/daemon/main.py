@@ -12,14 +12,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from wattshed.config.home import Home
-from wattshed.config.settings import read_settings
+from wattshed.config.settings import Settings, read_settings
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.server import MAX_REQUEST_BYTES, Server
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.host import sockets
 from wattshed.host.files import try_lock
 from wattshed.host.programs import set_process_name
-from wattshed.model.errors import WattshedError
+from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.store.database import Store
 
 _MAX_LOG_BYTES = 4 << 20
@@ -36,9 +36,9 @@ def run_daemon(home: Home, ready: Callable[[], None] = lambda: None) -> bool:
     _allow_many_connections()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.raiseExceptions = False  # The log's disk may be full.
-    settings = read_settings(home.config)
     store = Store(home.database)
     try:
+        settings = _settings(home, store)
         asyncio.run(_serve(Engine(home, store, settings, _node_name(store)), ready))
     finally:
         store.close()
@@ -66,6 +66,16 @@ async def _serve(engine: Engine, ready: Callable[[], None]) -> None:
     engine.close()
     with suppress(OSError):
         os.unlink(engine.home.socket)
+
+
+def _settings(home: Home, store: Store) -> Settings:
+    """A slip in the file must not keep anyone from their running jobs."""
+    try:
+        return read_settings(home.config)
+    except BadInputError:
+        if (last_good := store.fact("settings", Settings)) and store.live_jobs():
+            return last_good
+        raise
 
 
 def _node_name(store: Store) -> str:

@@ -89,12 +89,12 @@ def deadline_warnings(engine: Engine, new: Sequence[Job]) -> list[str]:
 
 
 def _own_warning(engine: Engine, job: Job, late_s: dict[int, float], now_s: float) -> Iterator[str]:
-    if job.spec.deadline_s is None or job.ended:
+    if job.spec.deadline_s is None or job.state not in ("queued", "held"):
         return
-    run_s = known(shortest_run_s(engine.state.demand(job)))
+    run_s = known(shortest_run_s(engine.state.fresh_demand(job)))
     if run_s is not None and now_s + run_s > job.spec.deadline_s:
         yield (
-            f"the deadline of job {job.id} looks impossible: it needs about "
+            f"the deadline of {job.spec.name} looks impossible: it needs about "
             f"{format_duration(run_s)} on the fastest device."
         )
     elif known(late_s.get(job.id, float("inf"))):

@@ -41,6 +41,7 @@ async def submit(call: Call, request: Submit) -> object:
             "assignment. docs/queue.md has a recipe that works."
         )
     if request.dry_run:
+        call.warnings += deadline_warnings(engine, jobs)
         return [view | {"id": None} for view in JobViews(engine).summaries(jobs)]
     _store(call, request, jobs)
     enqueue(call, jobs)

@@ -28,7 +28,7 @@ class Upkeep:
         self.accountant = Accountant(engine)
         self._engine = engine
         self._profiles = ProfileFolder(engine)
-        self._settings_stamp = self._stamp()
+        self._settings_stamp: tuple[int, int] | None = None
         self._prune_at_s = time.monotonic()
 
     async def run(self) -> None:

@@ -15,7 +15,7 @@ def adapt(profile: Profile, devices: Mapping[str, Device], speeds: Factors) -> P
     """`devices` has one of each type that the job may use. Types that the file lacks are scaled."""
     found = {name: _curve_for(profile, device) for name, device in devices.items()}
     if len(found) == len(profile.curves) and all(
-        c is profile.curves.get(n) for n, c in found.items()
+        c and c is profile.curves.get(n) for n, c in found.items()
     ):
         return profile
     row = {name: log(curve.points[0].speed) for name, curve in profile.curves.items()}
@@ -31,7 +31,7 @@ def _curve_for(profile: Profile, device: Device) -> Curve | None:
     curve = profile.curves.get(device.type)
     if curve is None and not device.is_slice and (spec := find_gpu(device.type)):
         curve = next((c for name, c in profile.curves.items() if find_gpu(name) == spec), None)
-    if curve is None or device.limit_w is None:
+    if curve is None or device.limit_w is None or device.is_slice:
         return curve
     # The queue never goes above the limit that it found, so the nearest point is the default.
     found_w, default = device.limit_w, curve.points[0]

@@ -1,6 +1,6 @@
 """The devices of all nodes, and the places among them where a job could run."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import groupby
 
 from msgspec import Struct
@@ -88,9 +88,12 @@ def suits(device: Device, needs: Needs) -> bool:
     return device.memory_bytes is None or device.memory_bytes >= needs.gpu_mem_bytes
 
 
-def has_room(node: Node, needs: Needs) -> bool:
-    return (node.cpus is None or needs.cpus <= node.cpus) and (
-        node.memory_bytes is None or needs.mem_bytes <= node.memory_bytes
+def has_room(node: Node, needs: Needs, beside: Collection[Needs] = ()) -> bool:
+    """Whether the host has the CPUs and memory for a job, with those that it would run beside."""
+    cpus = needs.cpus and needs.cpus + sum(each.cpus for each in beside)
+    memory_bytes = needs.mem_bytes and needs.mem_bytes + sum(each.mem_bytes for each in beside)
+    return (node.cpus is None or cpus <= node.cpus) and (
+        node.memory_bytes is None or memory_bytes <= node.memory_bytes
     )
 
 

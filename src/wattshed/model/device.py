@@ -25,6 +25,8 @@ class Device(Struct, frozen=True):
     obstacle: str | None = None
     # Under NVIDIA's MPS, freezing one client can stall all the others.
     under_mps: bool = False
+    # What tells a slice from the others of its board, as in ".1".
+    part: str = ""
 
     @property
     def is_gpu(self) -> bool:
@@ -40,7 +42,7 @@ class Device(Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        return f"{'gpu' if self.is_gpu else 'cpu'}{self.index}"
+        return f"{'gpu' if self.is_gpu else 'cpu'}{self.index}{self.part}"
 
 
 class Node(Struct, frozen=True):

@@ -37,6 +37,11 @@ class Demand(Struct, frozen=True):
     after: tuple[int, ...] = ()
 
     @property
+    def due_s(self) -> float:
+        """Its deadline, or infinity."""
+        return float("inf") if self.deadline_s is None else self.deadline_s
+
+    @property
     def work(self) -> float:
         return self.profile.work * self.left if self.profile else 0.0
 

@@ -40,6 +40,7 @@ def describe_node(
             power[gpu.id].found_w,
             power[gpu.id].limits_w,
             obstacle=gpu.fault or (None if gpu.id in held else outsider_on(gpu, own)),
+            part=_part(gpu, reading),
             under_mps=any((each.name or "").endswith(_MPS_SERVER) for each in gpu.processes or ()),
         )
         for gpu in reading.gpus
@@ -72,6 +73,11 @@ def outsider_on(gpu: GpuReading, settings: NodeSettings) -> str | None:
 
 def ignored_names(settings: NodeSettings) -> frozenset[str]:
     return _DISPLAY_SERVERS.union(settings.ignore_processes)
+
+
+def _part(gpu: GpuReading, reading: Reading) -> str:
+    same_index = [each.id for each in reading.gpus if each.index == gpu.index]
+    return f".{same_index.index(gpu.id)}" if len(same_index) > 1 else ""
 
 
 def _excluded(gpu: GpuReading, settings: NodeSettings) -> bool:

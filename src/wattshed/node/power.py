@@ -51,7 +51,7 @@ class PowerSurvey:
     ) -> dict[str, PowerRange]:
         for gpu in reading.gpus:
             if gpu.id not in held or gpu.id not in self._found_w:
-                self._found_w[gpu.id] = _found_w(gpu)
+                self._found_w[gpu.id] = _found_w(gpu, reading)
             if gpu.id not in held and gpu.power_w is not None and not gpu.processes:
                 # Coarsely, so that a flickering reading does not keep changing the node.
                 idle_w = 5.0 * round(gpu.power_w / 5)
@@ -81,10 +81,13 @@ def _tunable(gpu: GpuReading) -> bool:
     return whole and not gpu.fault and (gpu.min_limit_w or float("inf")) < (gpu.limit_w or 0.0)
 
 
-def _found_w(gpu: GpuReading) -> float | None:
-    """Under a lease, the card's own limit is a cap. A slice has no limit of its own."""
+def _found_w(gpu: GpuReading, reading: Reading) -> float | None:
+    """Under a lease, the card's own limit is a cap. A slice has its part of the board's."""
     if gpu.apportioned:
-        return None
+        whole = sum(
+            each.memory_bytes or 1 for each in reading.gpus if each.board_id == gpu.board_id
+        )
+        return gpu.limit_w and gpu.limit_w * (gpu.memory_bytes or 1) / whole
     try:
         lease = read_lease(gpu.board_id, _KNOB)
     except KnobError:

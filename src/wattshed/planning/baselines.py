@@ -33,7 +33,7 @@ def edf(snapshot: Snapshot, budget: Budget, seed: int) -> Plan:
     timetable = Timetable(snapshot)
     ordered = sorted(
         snapshot.waiting,
-        key=lambda each: (each.deadline_s or float("inf"), shortest_run_s(each), each.job),
+        key=lambda each: (each.due_s, shortest_run_s(each), each.job),
     )
     for demand in ordered:
         if not timetable.idle_until:

@@ -22,7 +22,7 @@ def hydra(snapshot: Snapshot, budget: Budget, seed: int) -> Plan:
     now_s, timetable = snapshot.now_s, Timetable(snapshot)
     single = {each.job: each for each in snapshot.waiting if each.needs.device_count == 1}
     wide = [each for each in snapshot.waiting if each.job not in single]
-    for demand in sorted(wide, key=lambda each: (each.deadline_s or inf, each.job)):
+    for demand in sorted(wide, key=lambda each: (each.due_s, each.job)):
         if slot := timetable.soonest(demand):
             timetable.book(demand, slot)
     choices = [choice for choice in snapshot.previous.choices if choice.job in single]

@@ -21,12 +21,12 @@ _MOST_GAINED = 0.1
 
 def pressure_of(snapshot: Snapshot, later: Sequence[Slot | Choice]) -> dict[str, float]:
     """Where hurrying the running jobs could save the deadline of one that waits behind them."""
-    deadlines_s = {demand.job: demand.deadline_s for demand in snapshot.waiting}
+    deadlines_s = {demand.job: demand.due_s for demand in snapshot.waiting}
     by_pool: dict[Site, float] = defaultdict(float)
     for each in later:
         device = each.device if isinstance(each, Choice) else each.devices[0]
         if pool := snapshot.cluster.pool_of.get(device):
-            late_s = each.end_s - (deadlines_s[each.job] or float("inf"))
+            late_s = each.end_s - deadlines_s[each.job]
             if 0 < late_s < _MOST_GAINED * (each.start_s - snapshot.now_s):
                 by_pool[pool] += prices.LATENESS / len(pool.devices)
     return {device: pressure for pool, pressure in by_pool.items() for device in pool.devices}

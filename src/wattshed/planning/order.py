@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from statistics import median
 
 from wattshed.model.plan import Demand
@@ -55,7 +56,7 @@ def shortest_first(demands: Sequence[Demand]) -> list[Demand]:
         demands,
         key=lambda demand: (
             -demand.priority,
-            demand.deadline_s or float("inf"),
+            demand.due_s,
             -1 / ageing.run_s[demand.job] - ageing.gain(demand),
             demand.job,
         ),
@@ -65,10 +66,13 @@ def shortest_first(demands: Sequence[Demand]) -> list[Demand]:
 def interleave(
     ordered: Iterable[Demand], others: Iterable[Demand], now_s: float
 ) -> Iterator[Demand]:
-    """Keep both orders, and let each of `others` in ahead of the first job that is less urgent."""
-    pending = deque(others)
-    for demand in ordered:
-        while pending and urgency(pending[0], now_s) < urgency(demand, now_s):
+    """Keep both orders, and let each of `others` in once no job that is more urgent is left."""
+    first, pending = list(ordered), deque(others)
+    keys = [urgency(demand, now_s) for demand in reversed(first)] if pending else []
+    most_urgent_left = list(accumulate(keys, min))
+    for demand in first:
+        bar = most_urgent_left.pop() if most_urgent_left else None
+        while pending and bar and urgency(pending[0], now_s) < bar:
             yield pending.popleft()
         yield demand
     yield from pending

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from math import inf
 from statistics import fmean
 
-from wattshed.model.cluster import suits
+from wattshed.model.cluster import has_room, suits
 from wattshed.model.device import Device
 from wattshed.model.pairs import PairModel, Sharer, fit_in_memory
 from wattshed.model.plan import UNKNOWN_S, Demand, Holding, Slot, Snapshot, known
@@ -45,16 +45,18 @@ class Pairing:
     def _options(
         self, host: Holding, sharer: Sharer, device: Device
     ) -> Iterator[tuple[float, Demand, Slot]]:
-        pairs, cluster = self._snapshot.pairs, self._snapshot.cluster
+        pairs, node = self._snapshot.pairs, self._snapshot.cluster.nodes[device.node]
         rivals = [demand for demand in self._waiting if suits(device, demand.needs)]
         others = [each.sharer for each in rivals[:_MOST_COMPARED] if each.sharer]
-        if not others or device.is_slice or cluster.nodes[device.node].budget_w is not None:
+        if not others or device.is_slice or node.budget_w is not None:
             return
+        beside = [each.demand.needs for each in self._snapshot.running if each.node == node.name]
         ageing = Ageing(rivals)
         longest_s = max(filter(None, map(known, ageing.run_s.values())), default=inf)
         appeal = {guest: self._appeal(device, guest, others) for guest in set(others)}
         for guest in rivals[:_MOST_COMPARED]:
-            if guest.sharer and fit_in_memory(sharer, guest.sharer, device.memory_bytes):
+            fits = guest.sharer and fit_in_memory(sharer, guest.sharer, device.memory_bytes)
+            if guest.sharer and fits and has_room(node, guest.needs, beside):
                 speeds = _speeds(pairs, device, sharer, guest.sharer)
                 slot = self._slot(host, guest, device, speeds) if all(speeds) else None
                 if slot and self._snapshot.pair_rule == "occupancy":
@@ -90,7 +92,7 @@ class Pairing:
         if run is None:
             return None
         host_s, guest_s = _times_s(expected_end_s(host, now_s) - now_s, run.seconds, speeds)
-        host_due_s, guest_due_s = host.demand.deadline_s or inf, guest.deadline_s or inf
+        host_due_s, guest_due_s = host.demand.due_s, guest.due_s
         if now_s + host_s * (1 + SPREAD * host.sigma) > host_due_s:
             return None
         if self._ends_s[guest.job] <= guest_due_s < now_s + guest_s * (1 + SPREAD * run.sigma):

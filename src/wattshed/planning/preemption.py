@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from wattshed.model.cluster import Site
+from wattshed.model.cluster import Site, has_room
 from wattshed.model.plan import UNKNOWN_S, Demand, Holding, Snapshot
 from wattshed.planning.runs import expected_end_s, run_on
 
 _MARGIN = 0.1
+_INSTANT_S = 1e-3
 
 
 class Preemption:
@@ -24,37 +25,49 @@ class Preemption:
             for each in snapshot.running
             if each.demand.restartable and not each.stopping and each.beside is None
         ]
-        late = [
-            (demand.deadline_s, demand.job, demand)
+        urgent = [
+            demand
             for demand in (snapshot.waiting if self._victims else ())
-            if demand.profile
-            and demand.deadline_s
-            and ends_s.get(demand.job, 0) > demand.deadline_s
+            if demand.profile and demand.deadline_s is not None and demand.job in ends_s
         ]
-        for deadline_s, _, demand in sorted(late):
-            self._rescue(demand, deadline_s, certain=ends_s[demand.job] < UNKNOWN_S)
+        for demand in sorted(urgent, key=lambda demand: (demand.due_s, demand.job)):
+            self._rescue(demand, ends_s[demand.job])
 
-    def _rescue(self, demand: Demand, deadline_s: float, certain: bool) -> None:
+    def _rescue(self, demand: Demand, end_s: float) -> None:
         now_s = self._snapshot.now_s
         options = []
         for site in self._snapshot.cluster.sites_for(demand.needs):
             run = run_on(demand, site)
-            if run and now_s + run.seconds <= deadline_s:
+            if run and now_s + run.seconds <= demand.due_s:
                 run_s = run.seconds * (1 + _MARGIN + 2 * run.sigma)
-                if victims := self._victims_on(site, demand, run_s):
+                victims = self._victims_on(site, demand, run_s)
+                if victims and self._host_has_room(site, demand, victims):
                     options.append((len(victims), run_s, victims, site))
         if not options:
             return
         _, run_s, victims, site = min(options, key=lambda option: option[:2])
-        stop_by_s = deadline_s - run_s - max(victim.demand.grace_s for victim in victims)
-        if not certain and now_s < stop_by_s:
-            # The job in its way has no known end, and may yet leave by itself.
-            self.review_at_s.append(stop_by_s)
-            return
+        if not demand.due_s < end_s < UNKNOWN_S:
+            # Those in its way may yet leave in time. They have until it must start,
+            # or if they should end before it needs to, until they are overdue.
+            stop_at_s = demand.due_s - run_s - max(victim.demand.grace_s for victim in victims)
+            if end_s <= demand.due_s:
+                stop_at_s = max(stop_at_s, *((each.end_s or 0.0) + _INSTANT_S for each in victims))
+            if now_s < stop_at_s:
+                self.review_at_s.append(stop_at_s)
+                return
         self._free -= set(site.devices)
         for victim in victims:
             self._victims.remove(victim)
             self.jobs.append(victim.demand.job)
+
+    def _host_has_room(self, site: Site, demand: Demand, victims: list[Holding]) -> bool:
+        leaving = {each.demand.job for each in victims}.union(self.jobs)
+        staying = [
+            each.demand.needs
+            for each in self._snapshot.running
+            if each.node == site.node and not each.stopping and each.demand.job not in leaving
+        ]
+        return has_room(self._snapshot.cluster.nodes[site.node], demand.needs, staying)
 
     def _victims_on(self, site: Site, demand: Demand, run_s: float) -> list[Holding]:
         """Whom to stop, the latest to have started first, as they have the least to lose."""

@@ -28,7 +28,7 @@ def run_on(demand: Demand, site: Site, limit_w: float | None = None) -> Run | No
         if curve is None:
             return None
         point = point_at(curve, limit_w)
-        seconds = demand.work / point.speed
+        seconds = max(demand.work / point.speed, _LEAST_REMAINING_S)
         if slowest is None or seconds > slowest.seconds:
             watts = None if point.power_w is None else point.power_w * demand.needs.device_count
             slowest = Run(seconds, None if watts is None else watts * seconds, curve.sigma)

@@ -73,6 +73,12 @@ def summary_table(jobs: Sequence[View], width: int | None) -> str:
         for job in jobs
     ]
     table = render_table(header, rows, right=("ID", "TIME", "ENERGY"))
+    sources = {row[-1] for row in rows}
+    if width and len(sources) == 1 and max(map(len, table.splitlines())) > width:
+        table = render_table(
+            header[:-1], [row[:-1] for row in rows], right=("ID", "TIME", "ENERGY")
+        )
+        table += f"\nSource of the energy: {sources.pop()}."
     return f"{table}\n\n{totals_line(jobs)}"
 
 

@@ -31,7 +31,7 @@ def live_progress() -> Iterator[Show]:
         yield _Lines(console).show
         return
     with Live(console=console, transient=True, auto_refresh=False) as live:
-        yield lambda jobs: live.update(_board(jobs, console.height - 3), refresh=True)
+        yield lambda jobs: live.update(_board(jobs, console.height - 4), refresh=True)
 
 
 def _board(jobs: Sequence[View], rows: int) -> Group:
@@ -53,7 +53,7 @@ def _board(jobs: Sequence[View], rows: int) -> Group:
             format_near(from_iso(job["eta"]), time.time()) if job["eta"] else "",
             marked_energy(job),
         )
-    return Group(table, Text(f"{totals_line(jobs)} Ctrl-C detaches.", "dim", no_wrap=True))
+    return Group(table, Text(f"{totals_line(jobs)} Ctrl-C detaches.", "dim"))
 
 
 class _Lines:

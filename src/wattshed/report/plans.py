@@ -54,7 +54,8 @@ def explanation(explained: View, now_s: float) -> str:
         ("estimate", None if job["ended_at"] else BASES.get(job["estimate_source"], _NO_ESTIMATE)),
     ]
     parts = [render_fields(fields)]
-    if any(each["start"] if slot else each["end"] for each in explained["alternatives"]):
+    timed = any(each["start"] if slot else each["end"] for each in explained["alternatives"])
+    if timed and not job["ended_at"]:
         heading = "Its choices" if slot else "What it would take from now on an idle device"
         parts.append(f"{heading} (estimated):\n{_choices(explained['alternatives'], now_s)}")
     if explained["refused"]:
@@ -81,6 +82,7 @@ def _lane(slots: Sequence[View], now_s: float, span_s: float, columns: int) -> s
         running = slot["state"] != "queued"
         fill = "?" if not slot["end"] else "!" if slot["late_s"] else "=" if running else "-"
         label = f"|{slot['job']}"
+        length = max(length, len(label)) if running else length
         lane += (label if len(label) <= length else "|").ljust(length, fill)[: max(length, 0)]
     return lane
 
