@@ -3,7 +3,8 @@
     python benchmarks/queue_overhead.py [--gflow FOLDER]
 
 task-spooler is Debian's `tsp`. FOLDER holds gflow's programs, from the PyPI package `runqd`.
-A peer that is not there is left out. Each queue runs two jobs at a time.
+A peer that is not there is left out. wattshed and task-spooler run two jobs at a time. gflow runs
+all of them at once, which is its best case: it notices that a job has ended only every ten seconds.
 """
 
 import argparse
@@ -123,7 +124,7 @@ def gflow(folder: Path, programs: str) -> Figures:
         return len(json.loads(listed)["jobs"]) if listed.startswith("{") else 0
 
     def work() -> None:
-        run("gbatch", "--array", f"1-{JOBS}", "--max-concurrent", "2", "true")
+        run("gbatch", "--array", f"1-{JOBS}", "true")
         give_up_at_s = time.monotonic() + 300
         while finished() < JOBS and time.monotonic() < give_up_at_s:
             time.sleep(0.25)

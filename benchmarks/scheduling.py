@@ -2,7 +2,7 @@
 
     python benchmarks/scheduling.py [hydra] [noise] [lab] [learn] [draws] [sharing] [campus]
 
-Apart from sharing, every file runs with the same defaults: the goal `balanced`, and a slowdown of 10%.
+But for sharing, every file has the same defaults: the goal `balanced`, and a slowdown of 10%.
 """
 
 import json
