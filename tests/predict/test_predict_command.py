@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+ import RTX_3090, T4
 from wattshed.cli.main import main
 from wattshed.config.profile_file import read_profile
 from wattshed.model.gpu_specs import GPUS
@@ -81,6 +82,13 @@ def test_a_hugging_face_configuration_needs_no_weights_or_network(capsys, tmp_pa
 )
 def test_a_factory_is_given_the_inputs_that_it_needs(capsys, words, batch):
     assert predicted(capsys, *words.split(), "--gpu", "T4")["batch"] == batch
+
+
+def test_by_default_each_known_type_of_local_gpu_is_shown_once(capsys, make_nvml):
+    make_nvml(T4, RTX_3090, T4, T4._replace(name="NVIDIA Z9"))
+    got = predicted(capsys, "lab_models.py:mlp")
+    assert [one["gpu"] for one in got["predictions"]] == ["T4", "RTX 3090"]
+    assert '"NVIDIA Z9" is not a GPU that predict knows' in got["warnings"][0]
 
 
 def test_with_no_gpu_here_every_known_one_is_shown(capsys):
