@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
- import RTX_3090, T4
+from tests.standin.nvml import RTX_3090, T4
 from wattshed.cli.main import main
 from wattshed.config.profile_file import read_profile
 from wattshed.model.gpu_specs import GPUS

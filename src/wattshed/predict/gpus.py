@@ -1,10 +1,12 @@
 """Which GPUs to predict for."""
 
+import json
+import subprocess
 from collections.abc import Iterable
-from contextlib import closing
 
 from msgspec.structs import replace
 
+from wattshed.host.programs import python_command
 from wattshed.model.errors import BadInputError
 from wattshed.model.gpu_specs import GPUS, GpuSpec, find_gpu, nearest_gpu_names
 from wattshed.model.text import quoted
@@ -30,15 +32,14 @@ def named_gpus(names: str | Iterable[str]) -> list[GpuSpec]:
 
 def local_gpus() -> tuple[list[GpuSpec], list[str]]:
     """The known types of GPU in this machine, or else all that are known, and what to warn of."""
-    from wattshed.hardware.probe import Probe
-
-    with closing(Probe()) as probe:
-        cards = [card for board in probe.survey().boards for card in board.gpus or ()]
+    listing = subprocess.run(python_command("wattshed.predict.local_cards"), capture_output=True)
+    if listing.returncode:
+        return list(GPUS), ["this machine's GPUs could not be read. See: wattshed doctor"]
     known: dict[str, GpuSpec] = {}
     warnings = []
-    for card in {card.name: card for card in cards}.values():
-        if gpu := find_gpu(card.name):
-            known[gpu.name] = replace(gpu, memory_bytes=card.memory_bytes or gpu.memory_bytes)
+    for name, memory_bytes in json.loads(listing.stdout).items():
+        if gpu := find_gpu(name):
+            known[gpu.name] = replace(gpu, memory_bytes=memory_bytes or gpu.memory_bytes)
         else:
-            warnings.append(f"this machine's {quoted(card.name)} is not a GPU that predict knows.")
+            warnings.append(f"this machine's {quoted(name)} is not a GPU that predict knows.")
     return list(known.values() or GPUS), warnings
