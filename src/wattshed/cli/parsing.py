@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from wattshed.cli.output import terminal_width
 from wattshed.model.errors import BadInputError
 
 TYPE_CHECKING = False
@@ -18,7 +20,9 @@ class Parser(argparse.ArgumentParser):
     """Refuses abbreviations, keeps the layout of its examples, and raises its errors."""
 
     def __init__(self, **options: Any) -> None:
-        options.update(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+        # Left to find the width itself, argparse imports shutil, and with it every compressor.
+        layout = partial(argparse.RawDescriptionHelpFormatter, width=(terminal_width() or 100) - 2)
+        options.update(allow_abbrev=False, formatter_class=layout)
         super().__init__(**options)
 
     def error(self, message: str) -> NoReturn:

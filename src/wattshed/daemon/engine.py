@@ -79,6 +79,9 @@ class Engine:
         for instruction in instructions:
             if isinstance(instruction, Save):
                 self._unsaved[instruction.job.id] = instruction.job
+            elif isinstance(instruction, Replan) and self.store_fault is None:
+                # A plan that is ready at once is saved with this change, in one transaction.
+                self.planner.request()
             else:
                 self._behind_save.append(instruction)
         if instructions:

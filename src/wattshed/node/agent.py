@@ -93,7 +93,8 @@ class Agent:
         self._tether(stop.key).send(Halt(stop.reason))
 
     def forget(self, forget: Forget) -> None:
-        folder_of(self._home.attempts, forget.key).discard()
+        folder = folder_of(self._home.attempts, forget.key)
+        asyncio.get_running_loop().run_in_executor(None, folder.discard)
 
     def close(self) -> None:
         """Let go of the supervisors, which run on."""

@@ -44,6 +44,8 @@ def take_charge(folder: AttemptFolder, connection: socket.socket) -> None:
     else:
         record = ExitRecord(Outcome(time.time(), cause="lost", detail="it never started"))
     _record(folder, record)
+    connection.close()  # The agent need not wait for the disk.
+    folder.sync_exit_record()
 
 
 def _run(folder: AttemptFolder, order: Order, channel: Channel, early: list[Command]) -> ExitRecord:

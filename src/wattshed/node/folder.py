@@ -43,7 +43,9 @@ class AttemptFolder:
         return _read(self._exit, ExitRecord)
 
     def write_claim(self, claim: Claim) -> None:
-        write_atomically(self._claim, msgspec.json.encode(claim))
+        """That it exists is what must survive a loss of power."""
+        write_atomically(self._claim, msgspec.json.encode(claim), durable=False)
+        sync_folder(self.path)
         sync_folder(os.path.dirname(self.path))
 
     def write_status(self, status: Status) -> None:
@@ -52,7 +54,13 @@ class AttemptFolder:
             write_atomically(self._status, msgspec.json.encode(status), durable=False)
 
     def write_exit_record(self, record: ExitRecord) -> None:
-        write_atomically(self._exit, msgspec.json.encode(record))
+        write_atomically(self._exit, msgspec.json.encode(record), durable=False)
+
+    def sync_exit_record(self) -> None:
+        """For when no daemon is there to put it into its own store, and remove this folder."""
+        with suppress(OSError), open(self._exit, "rb") as file:
+            os.fsync(file.fileno())
+            sync_folder(self.path)
 
     def discard(self) -> None:
         """Remove it in one step: a supervisor that comes late must never see it half empty."""
