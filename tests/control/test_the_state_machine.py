@@ -162,8 +162,10 @@ def test_whatever_happens_nothing_is_over_committed_and_the_queue_drains(seed):
 
 
 def test_a_profile_from_another_type_of_gpu_is_carried_over():
-    profile = Profile({"NVIDIA A100": Curve((Point(1.0),))}, 60)
-    assert Bench(node("Tesla V100")).submit(profile=profile).state == "running"
+    bench = Bench(node("Tesla V100"))
+    job = bench.submit(profile=Profile({"NVIDIA A100": Curve((Point(1.0, None, 400),))}, 60))
+    (point,) = bench.state.demand(job).profile.curves["Tesla V100"].points
+    assert (job.state, point.speed < 1, point.power_w) == ("running", True, pytest.approx(300))
 
 
 def test_a_job_with_no_estimate_does_not_slip_in_ahead_of_a_deadline():

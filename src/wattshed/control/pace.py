@@ -38,6 +38,10 @@ class Pace:
         return self._left if fraction is None else 1 - fraction
 
     @property
+    def knows_own_speed(self) -> bool:
+        return self.watch.is_sure and (self.alone_per_s is not None or not self.attempt.shared_with)
+
+    @property
     def follows_profile(self) -> bool:
         """Whether limits come from the plan. A curve from history is checked on the job first."""
         profile, curve = self.demand.profile, self._curve

@@ -120,7 +120,9 @@ class Steering:
     def _teach_early(self, job: Job, pace: Pace, helm: Helm) -> None:
         """A sweep's first job need not end before the others gain from it."""
         has_curve = helm.governor.phase == "holding" and len(pace.attempt.levels) > 1
-        if (has_curve and not helm.taught_curve) or (not helm.taught_speed and pace.watch.is_sure):
+        if (has_curve and not helm.taught_curve) or (
+            not helm.taught_speed and pace.knows_own_speed
+        ):
             helm.taught_speed, helm.taught_curve = True, has_curve
             self._teach(job, pace, None)
             if self._state.ready:

@@ -11,7 +11,9 @@ from wattshed.model.gpu_specs import find_gpu
 from wattshed.model.profile import Curve, Point, Profile
 
 
-def adapt(profile: Profile, devices: Mapping[str, Device], speeds: Factors) -> Profile:
+def adapt(
+    profile: Profile, devices: Mapping[str, Device], speeds: Factors, powers: Factors
+) -> Profile:
     """`devices` has one of each type that the job may use. Types that the file lacks are scaled."""
     found = {name: _curve_for(profile, device) for name, device in devices.items()}
     if len(found) == len(profile.curves) and all(
@@ -19,11 +21,15 @@ def adapt(profile: Profile, devices: Mapping[str, Device], speeds: Factors) -> P
     ):
         return profile
     row = {name: log(curve.points[0].speed) for name, curve in profile.curves.items()}
+    draws = {name: curve.points[0].power_w for name, curve in profile.curves.items()}
+    watts = {name: log(power_w) for name, power_w in draws.items() if power_w}
+
+    def scaled(name: str) -> Point:
+        power_w = exp(powers.fill(watts, name)) if watts and devices[name].is_gpu else None
+        return Point(exp(speeds.fill(row, name)), None, power_w)
+
     sigma = hypot(max(curve.sigma for curve in profile.curves.values()), speeds.sigma)
-    curves = {
-        name: curve or Curve((Point(exp(speeds.fill(row, name))),), sigma)
-        for name, curve in found.items()
-    }
+    curves = {name: curve or Curve((scaled(name),), sigma) for name, curve in found.items()}
     return replace(profile, curves=curves)
 
 

@@ -82,7 +82,7 @@ class Estimator:
             return spec.profile
         filed = self._files and self._files.get(command_key(spec.command, spec.directory))
         if given := spec.profile or filed:
-            return adapt(given, devices, self._factors([*devices, *given.curves])[0])
+            return adapt(given, devices, *self._factors([*devices, *given.curves]))
         key = family_of(job)
         family = self.history.families.get(key) or Family()
         twin = self.history.twins.get(twin_of(job), {})
