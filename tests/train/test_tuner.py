@@ -43,7 +43,11 @@ def test_learners_are_added_while_throughput_rises():
 
 
 def test_a_dip_at_two_learners_does_not_hide_a_gain_at_eight():
-    assert counts_chosen(Scripted([100, 70, 100, 200, 210]))[-1] == 8
+    assert counts_chosen(Scripted([100, 70, 100, 700, 710]))[-1] == 8
+
+
+def test_throughput_that_slows_the_rounds_too_much_is_never_tried():
+    assert counts_chosen(Scripted([100, 120, 180, 250, 300]))[-1] == 1
 
 
 def test_throughput_alone_is_not_enough():
@@ -107,7 +111,7 @@ def test_real_trials_refuse_throughput_that_learns_less_and_leave_no_trace(
     launch_bound, monkeypatch
 ):
     monkeypatch.setattr(
-        Team, "round_s", lambda team, e, _: team.count * (1 if e.name == "loop" else 0.8)
+        Team, "round_s", lambda team, e, _: team.count * (1 if e.name == "loop" else 0.7)
     )
     options = {"learners": "auto", "optimizer": lambda p: torch.optim.SGD(p, lr=0.003)}
     each = trained(batches(500), mlp(torch.nn.Dropout(0.1)), engine="auto", **options)

@@ -96,7 +96,7 @@ class Run:
         `requests` comes back with those of every rank.
         """
         team, transport = self.team, self.setup.transport
-        shrink = team.is_short_of_memory and team.count > 1
+        shrink = team.count > 1 and team.engine is team.loop  # In turn, they gain nothing.
         asked = (len(batches), shrink, requests.stop, requests.save, requests.out_of_time)
         roll_call = transport.start_counting(asked)
         # A rank that has a batch knows that the round will take place, and need not wait to hear.
@@ -139,7 +139,8 @@ class Run:
         present, tuner = self.team.count, self.reviews.tuner
         self.reviews.batches_ahead -= all_batches
         if must_shrink:
-            count, why = tuner.back_off(present), "memory ran out"
+            why = "memory ran out" if self.team.is_short_of_memory else "no fast engine suits more"
+            count = tuner.back_off(present)
         else:
             count, why = self.reviews.after_round(self.team, batches), "they learn faster"
         if count != present:

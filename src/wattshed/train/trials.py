@@ -134,7 +134,8 @@ class Replays:
             self._engines[count] = engine.name
             if count > 1 and engine is team.loop:  # One after another, they cannot be faster.
                 return 0.0
-            return count / team.round_s(engine, batches)
+            # One learner's round is short and is the yardstick for all, so it is timed most.
+            return count / min(team.round_s(engine, batches) for _ in range(max(6 // count, 1)))
 
         speeds = self._setup.transport.exchange(_unless_out_of_memory(measure))
         return None if None in speeds else min(filter(None, speeds), default=0.0)

@@ -11,6 +11,9 @@ from itertools import takewhile
 from typing import Protocol
 
 _MIN_GAIN = 1.1
+# Rounds a second, as a share of one learner's. A short trial cannot see what slower rounds cost
+# over a whole run: it can be won by a team that hardly moves.
+_MIN_PACE = 0.7
 # vmap has a fixed cost, so two learners or four may gain nothing where eight do.
 _PATIENCE = 3
 
@@ -40,12 +43,17 @@ class Tuner:
 
     @property
     def ladder(self) -> list[int]:
-        """The counts that are faster than every smaller one."""
+        """The counts that are faster than every smaller one, and whose rounds keep pace."""
         rungs: list[int] = []
         for count in takewhile(self._speeds.__contains__, self._counts):
-            if not rungs or self._speeds[count] > _MIN_GAIN * self._speeds[rungs[-1]]:
+            if not rungs or self._gains(count, over=rungs[-1]):
                 rungs.append(count)
         return rungs
+
+    def _gains(self, count: int, over: int) -> bool:
+        speeds = self._speeds
+        keeps_pace = speeds[count] / count >= _MIN_PACE * speeds[1]
+        return keeps_pace and speeds[count] > _MIN_GAIN * speeds[over]
 
     def review(self, present: int, trials: Trials) -> int:
         """The count to go on with."""
