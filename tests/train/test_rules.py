@@ -88,13 +88,14 @@ def test_one_automatic_learner_is_plain_pytorch_to_the_bit():
 
 @pytest.mark.parametrize("rule", ["sma", "average", "local"])
 def test_the_moving_average_follows_any_rule(rule):
-    data, plain = batches(80), trainer(rule=rule)
+    # Within a period, local SGD shows the learners' mean but averages the last synchronised one.
+    data, plain = batches(80), trainer(rule=rule, period=1)
     expected = plain.state_dict()
     for done in range(4, 84, 4):
         plain.step(data[done - 4 : done])
         keep = min(0.8, (1 + done) / (10 + done)) ** 4
         expected = {n: keep * expected[n] + (1 - keep) * v for n, v in plain.state_dict().items()}
-    assert gap(trained(data, rule=rule, moving_average=0.8), expected) < 1e-12
+    assert gap(trained(data, rule=rule, period=1, moving_average=0.8), expected) < 1e-12
 
 
 @pytest.mark.parametrize(("mu", "most"), [(0.9, 36), (0.0, 18)])
