@@ -35,6 +35,7 @@ def inlined(function: F) -> F:
     return cast(F, njit(inline="always", **_OPTIONS)(function))
 
 
+# numba's cache watches only this file. After a change to `prices`, touch it.
 _deadline_cost = inlined(deadline_cost)
 
 

@@ -63,8 +63,10 @@ def best_limit(
     work = max(demand.work - since_s * present.speed, curve.sigma * since_s * present.speed, 1e-9)
     allowance_s = holding.allowance_s - since_s * (1 - present.speed / default.speed)
     # Time saved up so far is spread over the rest, which may be longer than it seems.
-    saved = allowance_s / (work / default.speed) - demand.max_slowdown
-    slowdown = demand.max_slowdown + (saved / (1 + 2 * curve.sigma) if saved > 0 else saved)
+    rest_s = work / default.speed
+    saved_s = allowance_s - demand.max_slowdown * rest_s
+    doubt_s = 2 * curve.sigma * (rest_s + now_s - holding.started_at_s) if saved_s > 0 else 0.0
+    slowdown = demand.max_slowdown + saved_s / (rest_s + doubt_s)
     time_price = 1 + pressure.get(device.id, 0.0) * demand.needs.device_count
 
     def cost(point: Point) -> float:
