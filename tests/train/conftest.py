@@ -4,7 +4,9 @@ torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(autouse=True)
-def one_seeded_thread():
+def one_seeded_thread(monkeypatch):
+    """In children too: another number of threads adds in another order."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)
