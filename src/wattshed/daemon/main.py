@@ -1,6 +1,7 @@
 """The daemon's start and end. Started in the background, it reports a failure on its output."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -34,6 +35,7 @@ def run_daemon(home: Home, ready: Callable[[], None] = lambda: None) -> bool:
     os.umask(0o077)
     set_process_name("wattshed-daemon")
     _allow_many_connections()
+    gc.set_threshold(100_000)  # Listing a long queue would otherwise be mostly collections.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.raiseExceptions = False  # The log's disk may be full.
     store = Store(home.database)

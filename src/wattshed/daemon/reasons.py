@@ -1,5 +1,6 @@
 """Why a job is where it is, in a few words."""
 
+from functools import lru_cache
 from itertools import islice
 
 from wattshed.control.state import QueueState
@@ -36,6 +37,11 @@ def waiting_for(state: QueueState, job: Job) -> str:
     needs = job.needs
     if not state.usable.sites_for(needs):
         return f"no device that it can use is in service: {_obstacle(state, needs)}"
+    return _wanting(needs)
+
+
+@lru_cache(maxsize=256)
+def _wanting(needs: Needs) -> str:
     wanted = counted(needs.device_count, "GPU" if needs.gpus else "CPU slot")
     host = ["CPUs"] * bool(needs.gpus and needs.cpus) + ["memory"] * bool(needs.mem_bytes)
     return f"waiting for {wanted}" + (f", with host {' and '.join(host)}" if host else "")

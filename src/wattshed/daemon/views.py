@@ -20,7 +20,6 @@ from wattshed.node.folder import folder_of
 from wattshed.node.orders import log_path
 
 View = dict[str, Any]
-_NO_ENERGY = Energy()
 _NINE_IN_TEN = 1.645
 
 
@@ -65,7 +64,7 @@ class JobViews:
             "eta": iso(end_s),
             "code_changed": _code_changed(spec.git, attempt),
             **self._stay(attempt),
-            **_energy(job.energy if job.attempts else _NO_ENERGY),
+            **(_energy(job.energy) if job.attempts else _NO_ENERGY),
         }
 
     def detail(self, job: Job) -> View:
@@ -127,6 +126,8 @@ class JobViews:
         }
 
     def _saved_j(self, job: Job) -> float | None:
+        if not job.attempts:
+            return None
         pace = self._state.paces.get(job.id)
         return known_sum(
             [*(each.saved_j for each in job.attempts), saved_j(pace) if pace else None]
@@ -221,6 +222,9 @@ def _energy(energy: Energy) -> View:
         "cpu_energy_j": energy.cpu_j,
         "energy_source": {"gpu": energy.gpu_source, "cpu": energy.cpu_source},
     }
+
+
+_NO_ENERGY = _energy(Energy())
 
 
 def _deadline_met(job: Job, now_s: float) -> bool | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from wattshed.config.home import Home
 from wattshed.config.options import packed
@@ -19,11 +20,14 @@ _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROW
 _AMD_VARIABLES = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
+_packed_folder = cache(packed)
+
+
 def log_path(home: Home, job: Job) -> str:
     """Packed, like every path in a job."""
     if job.spec.output:
         return job.spec.output.replace("{id}", str(job.id)).replace("%j", str(job.id))
-    return packed(os.path.join(home.logs, f"{job.id}.log"))
+    return f"{_packed_folder(home.logs)}/{job.id}.log"
 
 
 def hook_log_path(home: Home, job: int) -> str:
