@@ -118,8 +118,10 @@ def timing() -> None:
 
 
 def example() -> None:
+    """One job at a time: on cores that share a cache, a neighbour changes a job's real speed."""
     os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     with scratch_queue() as home:
+        (home / "config.toml").write_text("cpu_slots = 1\n")
         client = wattshed.Client()
         seen = watch(client, home, client.submit_file(EXAMPLE))
         jobs = client.jobs(list(seen))

@@ -8,6 +8,7 @@ all of them at once, which is its best case: it notices that a job has ended onl
 """
 
 import argparse
+import compileall
 import json
 import os
 import resource
@@ -24,6 +25,7 @@ from statistics import median
 from reference import machine
 from scratch_queue import COMMAND, scratch_queue
 
+from wattshed import __path__ as wattshed_folder
 from wattshed.host.processes import all_processes, has_variable, read_file
 from wattshed.report.table import render_table
 
@@ -152,6 +154,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gflow", metavar="FOLDER")
     programs = parser.parse_args(argv).gflow
+    # As pip does on installing. An editable install may never have written its bytecode.
+    compileall.compile_dir(Path(wattshed_folder[0]), quiet=1)
     print(machine())
     with tempfile.TemporaryDirectory() as name:
         results = {"wattshed": wattshed(Path(name))}
