@@ -1,6 +1,6 @@
 """The program that forks supervisors.
 
-A fork takes a millisecond where starting Python takes forty, and supervisors share its memory.
+A fork costs far less than starting Python, and supervisors share its memory.
 Everything that they need is imported by now, so an upgrade cannot change one in mid-job.
 Its input is a socket. Each message names an attempt's folder and carries a connection to the agent.
 """

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from wattshed.model.energy import Energy
-from wattshed.model.text import counted, printable, shorten
+from wattshed.model.text import counted, shorten, spreadsheet_cell
 from wattshed.model.units import UNKNOWN
 from wattshed.report.accounts import J_PER_KWH, Row, Statement, gain_of
 
@@ -113,12 +113,7 @@ def csv_of(statement: Statement) -> str:
 
 
 def _csv_cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet runs a cell that starts with one of these as a formula.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return f"{value:.10g}" if isinstance(value, float) else spreadsheet_cell(value)
 
 
 def _view(statement: Statement, row: Row) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import csv
 import io
 import shlex
 
-from wattshed.model.text import legible, printable
+from wattshed.model.text import legible, spreadsheet_cell
 from wattshed.model.units import UNKNOWN, format_power
 from wattshed.sweep.records import Point, Results, Sweep, show_setting
 
@@ -58,7 +58,7 @@ def as_csv(results: Results) -> str:
         row += [getattr(point, name) for name in _PLAIN_COLUMNS]
         row += [end for name in _RANGES for end in getattr(point, name) or (None, None)]
         row += [point.energy_source.get(part) for part in ("gpu", "cpu")]
-        writer.writerow(map(_inert, row))
+        writer.writerow(map(spreadsheet_cell, row))
     return text.getvalue()
 
 
@@ -85,11 +85,3 @@ def _marks(point: Point) -> list[str]:
         f"failed: {point.error}": point.error,
     }
     return [mark for mark, applies in marks.items() if applies]
-
-
-def _inert(cell: object) -> object:
-    """A spreadsheet runs text that starts like a formula."""
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
