@@ -170,12 +170,10 @@ def _lanes(timetable: Timetable, demands: Sequence[Demand]) -> list[Lane]:
 
     Of each kind, only as many as the jobs could use: the first to fall free, then the fullest.
     """
-    counts: dict[Hashable, int] = defaultdict(int)
-    for demand in demands:
-        counts[demand.needs] += 1
+    shapes = dict.fromkeys(demand.needs for demand in demands)
     whole = any(demand.needs.device_count > 1 for demand in demands)
-    wanted: dict[Site, tuple[float, int]] = {}
-    for needs in dict.fromkeys(demand.needs for demand in demands):
+    wanted: dict[Site, int] = {}
+    for needs in shapes:
         ranked: dict[str, list[tuple[float, int, Site]]] = defaultdict(list)
         for site in timetable.cluster.sites_for(needs):
             if timetable.cluster.pool_of[site.devices[0]] is site:
@@ -184,14 +182,14 @@ def _lanes(timetable: Timetable, demands: Sequence[Demand]) -> list[Lane]:
                 ranked[site.kind].append((free_s[needs.device_count - 1], idle, site))
         for sites in ranked.values():
             sites.sort(key=lambda each: each[:2])
-            wanted |= {site: (0.0, idle) for _, idle, site in sites[: len(demands)]}
+            wanted |= {site: idle for _, idle, site in sites[: len(demands)]}
     lanes = []
     for pool in sorted(wanted, key=wanted.__getitem__):
         devices = sorted(pool.devices, key=timetable.free_at.__getitem__)
         lanes += (
             [Lane(pool, devices)] if whole else [Lane(pool, [id]) for id in devices[: len(demands)]]
         )
-    return lanes if whole else _first_free(timetable, lanes, len(demands), len(counts))
+    return lanes if whole else _first_free(timetable, lanes, len(demands), len(shapes))
 
 
 def _first_free(timetable: Timetable, lanes: list[Lane], jobs: int, shapes: int) -> list[Lane]:
