@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _PATIENCE_S = 90.0
 _PAUSE_S = 0.02
-_MAX_REQUEST_BYTES = 128 << 20
+MAX_REQUEST_BYTES = 128 << 20
 
 
 class NoDaemonError(WattshedError):
@@ -45,8 +45,8 @@ class Connection:
     def ask_raw(self, op: str, /, *, start: bool = True, **fields: object) -> bytes:
         """The answer as the daemon wrote it: one line of JSON."""
         request = json.dumps({"op": op, **fields}, ensure_ascii=False).encode(errors="replace")
-        if len(request) >= _MAX_REQUEST_BYTES:
-            raise BadInputError(f"that is larger than the limit of {_MAX_REQUEST_BYTES >> 20} MiB.")
+        if len(request) >= MAX_REQUEST_BYTES:
+            raise BadInputError(f"that is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB.")
         header, answer = self._exchange(request + b"\n", start)
         for warning in header["warnings"]:
             if warning not in self._warned:

@@ -12,10 +12,11 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from wattshed.client.connection import MAX_REQUEST_BYTES
 from wattshed.config.home import Home
 from wattshed.config.settings import Settings, read_settings
 from wattshed.daemon.engine import Engine
-from wattshed.daemon.server import MAX_REQUEST_BYTES, Server
+from wattshed.daemon.server import Server
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.host import sockets
 from wattshed.host.files import try_lock

@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from wattshed.client.connection import MAX_REQUEST_BYTES
 from wattshed.daemon import changes, outlook, queries, requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.doctor import doctor
@@ -27,7 +28,6 @@ from wattshed.daemon.waiting import Waiters
 from wattshed.host.sockets import peer
 from wattshed.model.errors import BadInputError, WattshedError
 
-MAX_REQUEST_BYTES = 128 << 20
 _READ_TIMEOUT_S = 60.0
 logger = logging.getLogger(__name__)
 
