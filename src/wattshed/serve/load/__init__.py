@@ -1,0 +1,1 @@
+"""`wattshed load`: offer a server requests on a schedule, and measure its latency and energy."""
