@@ -1,0 +1,254 @@
+"""One client's connection: its requests one at a time, each within the limits."""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Callable
+from math import inf
+from typing import TYPE_CHECKING, cast
+
+from wattshed.model.units import format_size
+from wattshed.serve.http.framing import CHUNKED, ChunkedBody, RefusalError, body_length
+from wattshed.serve.http.request import Request
+
+if TYPE_CHECKING:
+    from wattshed.serve.http.server import Server
+
+_IDLE, _HEAD, _BODY, _BUSY, _CLOSING = range(5)
+_LINGER_S = 5
+_WRITE_BUFFER_BYTES = 256 << 10
+RETRY = b"retry-after: 1\r\n"
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._limits = server.limits
+        self._state = _IDLE
+        self._request: Request | None = None
+        self._unread = b""
+        self._parts: list[bytes] = []
+        self._chunked: ChunkedBody | None = None
+        self._left = 0
+        self._held_bytes = 0
+        self._deadline = server.now + server.limits.idle_s
+        self._unsent_bytes = 0
+        self._send_deadline = inf
+        self._reading = False  # whether `_read` is on the stack
+        self._paused = False
+        self._behind = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast("asyncio.Transport", transport)
+        self.transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
+        self._server.connections.add(self)
+        if len(self._server.connections) > self._limits.max_connections:
+            self._refuse(RefusalError(503, "There are too many connections."))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._state = _CLOSING
+        self._abandon()
+
+    def eof_received(self) -> None:
+        """A client that stops sending has left, as nginx also takes it."""
+        self._state = _CLOSING
+        self._abandon()
+
+    def pause_writing(self) -> None:
+        self._set_behind(True)
+
+    def resume_writing(self) -> None:
+        self._send_deadline = inf
+        self._set_behind(False)
+        self._go_on()
+
+    def data_received(self, data: bytes) -> None:
+        if self._state == _CLOSING:
+            return
+        if self._unread:
+            data, self._unread = self._unread + data, b""
+        self._read(data)
+
+    def answered(self, request: Request) -> None:
+        self._let_go()
+        if self._state == _CLOSING:
+            return
+        if not request.keep_alive:
+            self.close()
+            return
+        self._state = _IDLE
+        self._deadline = self._server.now + self._limits.idle_s
+        if self._unread:
+            self._go_on()
+
+    def wind_down(self) -> None:
+        """End now if there is no request, and otherwise after it."""
+        if self._request is not None:
+            self._request.keep_alive = False
+        elif self._state == _IDLE:
+            self._state = _CLOSING
+            self.transport.close()
+
+    def close(self) -> None:
+        """Stop sending, but read on a while: closing on unread bytes would destroy the answer."""
+        self._state = _CLOSING
+        self._unread = b""
+        self._deadline = self._server.now + _LINGER_S
+        if not self.transport.is_closing():
+            self._unpause()
+            self.transport.write_eof()
+
+    def check_time(self, now: float) -> None:
+        if unsent := self.transport.get_write_buffer_size():
+            credit_s = max(self._unsent_bytes - unsent, 0) / self._limits.least_bytes_per_s
+            self._send_deadline = min(self._send_deadline + credit_s, now + self._limits.stall_s)
+        else:
+            self._send_deadline = inf
+        self._unsent_bytes = unsent
+        if now > self._send_deadline:
+            self.transport.abort()
+        elif now > self._deadline and self._state in (_HEAD, _BODY):
+            self._refuse(RefusalError(408, "The request was sent too slowly."))
+        elif now > self._deadline and not unsent:
+            self.transport.close()
+
+    def _go_on(self) -> None:
+        # Not from inside the last answer, whose author may be in the middle of something.
+        if self._unread and not self._reading:
+            asyncio.get_running_loop().call_soon(self.data_received, b"")
+
+    def _read(self, data: bytes) -> None:
+        self._reading = True
+        try:
+            while data and self._state < _BUSY and not (self._behind and self._state == _IDLE):
+                if self._state == _BODY:
+                    data = self._read_body(data)
+                elif (rest := self._read_head(data)) is None:
+                    break
+                else:
+                    data = rest
+        except RefusalError as refusal:
+            self._refuse(refusal)
+        self._reading = False
+        if data and self._state != _CLOSING:
+            self._unread = data
+        if len(self._unread) > self._limits.max_head_bytes:
+            self._paused = True
+            self.transport.pause_reading()
+        elif self._paused:
+            self._unpause()
+
+    def _read_head(self, data: bytes) -> bytes | None:
+        """What follows the head, or None if it is not all here."""
+        limits = self._limits
+        if data[0] == 13 and data[:2] == b"\r\n":  # Old clients end a body with an extra line.
+            return data.lstrip(b"\r\n")
+        end = data.find(b"\r\n\r\n", 0, limits.max_head_bytes) + 4
+        if end < 4:
+            self._await_head(data)
+            return None
+        request = self._request = Request(self)
+        request.parse(data[:end])
+        length = body_length(request.headers, request.old_version, limits.max_body_bytes)
+        if self._server.draining:
+            request.keep_alive = False
+        if self._server.screen is not None:
+            self._server.screen(request)
+        if 0 <= length <= len(data) - end:
+            self._hold(length)
+            self._hand_over(request, data[end : end + length])
+            return data[end + length :]
+        self._state, self._left = _BODY, length
+        self._deadline = self._server.now + limits.stall_s
+        self._chunked = ChunkedBody(limits.max_body_bytes) if length == CHUNKED else None
+        if request.headers.get(b"expect", b"").lower() == b"100-continue":
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        return data[end:]
+
+    def _await_head(self, data: bytes) -> None:
+        if len(data) >= self._limits.max_head_bytes:
+            size = format_size(self._limits.max_head_bytes)
+            raise RefusalError(431, f"The headers are larger than the limit of {size}.")
+        if not (data[:1].isupper() or data == b"\r") or b"\n\n" in data:
+            raise RefusalError(400, "The request is not plain HTTP with CRLF line endings.")
+        if self._state == _IDLE:
+            self._state = _HEAD
+            self._deadline = self._server.now + self._limits.head_s
+
+    def _read_body(self, data: bytes) -> bytes:
+        assert self._request is not None
+        limits = self._limits
+        credit_s = len(data) / limits.least_bytes_per_s
+        self._deadline = min(self._deadline + credit_s, self._server.now + limits.stall_s)
+        if self._chunked is not None:
+            before = len(self._chunked.body)
+            rest = self._chunked.feed(data)
+            self._hold(len(self._chunked.body) - before)
+            if rest is not None:
+                body, self._chunked = bytes(self._chunked.body), None
+                self._hand_over(self._request, body)
+            return rest or b""
+        part = data[: self._left]
+        self._hold(len(part))
+        self._parts.append(part)
+        self._left -= len(part)
+        if not self._left:
+            body, self._parts = b"".join(self._parts), []
+            self._hand_over(self._request, body)
+        return data[len(part) :]
+
+    def _hold(self, count: int) -> None:
+        self._held_bytes += count
+        self._server.held_bytes += count
+        if count and self._server.held_bytes > self._limits.max_held_bytes:
+            raise RefusalError(503, "Too many large requests are waiting.")
+
+    def _let_go(self) -> None:
+        self._server.held_bytes -= self._held_bytes
+        self._held_bytes = 0
+        self._request = self._chunked = None
+        if self._parts:
+            self._parts = []
+
+    def _hand_over(self, request: Request, body: bytes) -> None:
+        request.body = body
+        self._state, self._deadline = _BUSY, inf
+        try:
+            self._server.handler(request)
+        except Exception:
+            traceback.print_exc()
+            request.fail(500, "The server failed on this request.")
+
+    def _refuse(self, refusal: RefusalError) -> None:
+        request = self._request or Request(self)
+        request.keep_alive = False
+        self._server.refused[refusal.status] += 1
+        request.fail(refusal.status, str(refusal), _REFUSAL_HEADERS.get(refusal.status, b""))
+
+    def _abandon(self) -> None:
+        request = self._request
+        self._let_go()
+        self._unread = b""
+        if request is not None:
+            request.gone = True
+            told: Callable[[], None] | None = request.on_gone
+            request.on_gone = request.on_pressure = None
+            if told is not None:
+                told()
+
+    def _set_behind(self, behind: bool) -> None:
+        self._behind = behind
+        if self._request is not None and self._request.on_pressure is not None:
+            self._request.on_pressure(behind)
+
+    def _unpause(self) -> None:
+        if self._paused:
+            self._paused = False
+            self.transport.resume_reading()
+
+
+_REFUSAL_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: RETRY}

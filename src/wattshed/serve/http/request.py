@@ -1,0 +1,146 @@
+"""One request, and the ways to answer it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+
+from wattshed.serve.http.framing import RefusalError
+
+if TYPE_CHECKING:
+    from wattshed.serve.http.connection import Connection
+
+JSON = b"application/json"
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {n: b"HTTP/1.1 %d %s\r\n" % (n, _PHRASES.get(n, b"")) for n in range(1000)}
+_JOIN_UP_TO_BYTES = 1 << 16  # past this, copying costs more than a second buffer
+
+
+class Request:
+    """Header names are in lower case, and repeats are joined with commas.
+
+    Extra response `headers` are whole lines, each ending in CRLF, and are sent as they are.
+    """
+
+    method = b""
+    target = b""  # the path with its query, not unescaped
+    path = b""
+    body = b""
+    keep_alive = False
+    old_version = False  # HTTP/1.0
+    begun = False  # whether the status has been given
+    ended = False
+    gone = False
+    on_gone: Callable[[], None] | None = None
+    on_pressure: Callable[[bool], None] | None = None  # true while the client is behind
+    _chunked = False
+    _bodiless = False
+
+    def __init__(self, connection: Connection) -> None:
+        self.headers: dict[bytes, bytes] = {}
+        self._connection = connection
+
+    def parse(self, head: bytes) -> None:
+        # Only the head goes to the parser, which cannot stop between pipelined requests, and
+        # which skips the body of any request that offers an upgrade, as `curl --http2` does.
+        parser = HttpRequestParser(self)  # type: ignore[arg-type, unused-ignore]
+        try:
+            parser.feed_data(head)
+        except HttpParserUpgrade:
+            pass
+        except HttpParserError as error:
+            raise RefusalError(400, f"The request is malformed: {error}.") from None
+        self.method = parser.get_method()
+        self.path = self.target.partition(b"?")[0]
+        version = head[: head.index(b"\r")][-9:]
+        if version == b" HTTP/1.0":
+            self.old_version = True
+        elif version != b" HTTP/1.1":
+            raise RefusalError(505, "Only HTTP/1.1 and 1.0 are spoken here, so not gRPC.")
+        elif b"," in self.headers.get(b"host", b","):
+            raise RefusalError(400, "The request needs one Host header.")
+        if self.path[:1] != b"/":
+            raise RefusalError(400, "The request's target must be a path.")
+        wish = self.headers.get(b"connection", b"").lower()
+        self.keep_alive = not self.old_version and not (wish and b"close" in wish)
+
+    def on_url(self, target: bytes) -> None:
+        self.target += target
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name, value = name.lower(), value.rstrip()
+        headers = self.headers
+        headers[name] = b"%s, %s" % (headers[name], value) if name in headers else value
+
+    def respond(
+        self, status: int, body: bytes = b"", content_type: bytes = JSON, headers: bytes = b""
+    ) -> None:
+        self.begin(status, b"content-type: %s\r\n%s" % (content_type, headers), len(body), body)
+        self.end()
+
+    def fail(self, status: int, message: str, headers: bytes = b"") -> None:
+        """Answer with an error in the shape that the route's clients expect."""
+        if self.begun:
+            self.abort()
+        else:
+            self.respond(status, error_body(self.path, status, message), JSON, headers)
+
+    def begin(
+        self, status: int, headers: bytes, length: int | None = None, first: bytes = b""
+    ) -> None:
+        """Send the status, the headers and the `first` of the body. With no length, it streams."""
+        if self.begun or self.gone:
+            return
+        self.begun = True
+        if status in (204, 304):
+            self._bodiless, framing = True, b""
+        elif length is not None:
+            framing = b"content-length: %d\r\n" % length
+        elif self.old_version:
+            framing = b""
+        else:
+            self._chunked, framing = True, b"transfer-encoding: chunked\r\n"
+        if not self.keep_alive:
+            framing += b"connection: close\r\n"
+        if self._bodiless or self.method == b"HEAD":
+            self._bodiless, self._chunked, first = True, False, b""
+        if self._chunked and first:
+            first = b"%x\r\n%s\r\n" % (len(first), first)
+        transport = self._connection.transport
+        if transport.is_closing():
+            return
+        if len(first) <= _JOIN_UP_TO_BYTES:
+            transport.write(b"%s%s%s\r\n%s" % (_STATUS_LINES[status], headers, framing, first))
+        else:
+            transport.writelines((_STATUS_LINES[status], headers, framing, b"\r\n", first))
+
+    def write(self, data: bytes) -> None:
+        transport = self._connection.transport
+        if data and not (self.ended or self._bodiless or transport.is_closing()):
+            transport.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked else data)
+
+    def end(self) -> None:
+        if self.ended or self.gone:
+            return
+        self.ended = True
+        self.on_gone = self.on_pressure = None
+        if self._chunked and not self._connection.transport.is_closing():
+            self._connection.transport.write(b"0\r\n\r\n")
+        self._connection.answered(self)
+
+    def abort(self) -> None:
+        """End a response that has begun so that the client can tell that it is incomplete."""
+        self.keep_alive = self._chunked = False
+        self.end()
+
+
+def error_body(path: bytes, status: int, message: str) -> bytes:
+    """The Open Inference Protocol's error under /v2, and OpenAI's anywhere else."""
+    if path == b"/v2" or path.startswith(b"/v2/"):
+        return json.dumps({"error": message}).encode()
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return json.dumps({"error": {"message": message, "type": kind, "code": status}}).encode()
