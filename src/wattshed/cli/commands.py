@@ -21,6 +21,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "hold": ("change:configure_hold", "keep queued jobs from starting"),
     "release": ("change:configure_release", "let held jobs start"),
     "devices": ("watch:configure_devices", "list the devices, and what is on them"),
+    "top": ("top:configure", "a live view of devices, watts, jobs and deadlines"),
+    "web": ("web:configure", "the live view in a browser, and Prometheus metrics"),
     "report": ("report:configure", "kWh, cost and CO2 by job, group, user or node, with charts"),
     "drain": ("admin:configure_drain", "start no more jobs on a node or device"),
     "resume": ("admin:configure_resume", "put a drained node or device back in service"),
@@ -31,6 +33,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "power": ("power:configure", "allow power control, find the best setting, or restore"),
     "predict": ("predict:configure", "predict a model's time, energy and memory on any GPU"),
     "occupancy": ("occupancy:configure", "work out a kernel's occupancy, or read a profile's"),
+    "load": ("load:configure", "measure an inference server's latency and energy"),
+    "serve": ("serve:configure", "serve the same traffic with less energy, or serve an ONNX file"),
     "simulate": ("simulate:configure", "run a workload on a virtual cluster"),
     "completion": ("completion:configure", "print a shell's completion script"),
 }
