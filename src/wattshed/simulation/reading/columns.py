@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
+from wattshed.config.sheet import key_of
 from wattshed.model.errors import BadInputError
 from wattshed.model.gpu_specs import find_gpu
 from wattshed.model.text import quoted
 from wattshed.model.units import match_duration
 from wattshed.simulation.reading.cluster import matching_type, unknown_type
-from wattshed.simulation.reading.sheet import key_of
 
 _SPELLINGS = {
     "name": "name job jobname",

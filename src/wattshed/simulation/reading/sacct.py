@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from wattshed.config.notation import Notation
+from wattshed.config.sheet import Row, Sheet, headless_rows, key_of
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import counted, quoted
 from wattshed.simulation.reading import slurm
 from wattshed.simulation.reading.cluster import ClusterOrder
-from wattshed.simulation.reading.notation import Notation
 from wattshed.simulation.reading.recorded import UNTYPED, Period, Run, assume_devices, trace_of
-from wattshed.simulation.reading.sheet import Row, Sheet, headless_rows, key_of
 from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Trace
 
 _EXPORT = "sacct -a -X -P -S 2027-01-01 -o JobID,User,Submit,Start,End,Elapsed,AllocTRES"

@@ -1,5 +1,6 @@
 """Choosing the reader, and taking its trace to a workload."""
 
+from wattshed.config.sheet import find_sheet, lines_of
 from wattshed.config.text_files import read_text
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.workload import Workload
@@ -11,7 +12,6 @@ from wattshed.simulation.reading.equipment import equip, remarks_on_gaps
 from wattshed.simulation.reading.history import read_history
 from wattshed.simulation.reading.recorded import Period, fill_in
 from wattshed.simulation.reading.sacct import headless_sheet, is_sacct_header, read_sacct
-from wattshed.simulation.reading.sheet import find_sheet, lines_of
 from wattshed.simulation.reading.table import read_table
 from wattshed.simulation.reading.trace import MAX_JOBS, Trace
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
+from wattshed.config.notation import Notation
+from wattshed.config.sheet import Row, Sheet, key_of
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.profile import Point
 from wattshed.model.text import printable, quoted
@@ -14,8 +16,6 @@ from wattshed.model.workload import WorkloadJob
 from wattshed.simulation.reading.cluster import ClusterOrder
 from wattshed.simulation.reading.columns import Column, read_columns
 from wattshed.simulation.reading.equipment import assume_cluster
-from wattshed.simulation.reading.notation import Notation
-from wattshed.simulation.reading.sheet import Row, Sheet, key_of
 from wattshed.simulation.reading.trace import Curves, Trace
 
 T = TypeVar("T")

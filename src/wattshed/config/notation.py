@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
 
+from wattshed.config.sheet import Row
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import quoted
-from wattshed.simulation.reading.sheet import Row
 
 _NUMBER = re.compile(r"\+?(?:\d[\d.,]{0,40}|[.,]\d{1,30})(?:[eE][-+]?\d{1,2})?")
 _GROUP_GAP = re.compile(r"(?<=\d)[ '\u2019_](?=\d{3}(?!\d))")
