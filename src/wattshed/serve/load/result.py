@@ -83,6 +83,18 @@ class Point(Struct, frozen=True, kw_only=True):
     cpu: CpuUse = CpuUse()
 
 
+class Packing(Struct, frozen=True, kw_only=True):
+    """One rate, spread over all the replicas, and packed on as many as use the least energy."""
+
+    rate: Amount
+    replicas: Count
+    packed_replicas: Count
+    spread_request_j: Amount
+    packed_request_j: Amount  # with the spares warm
+    saving: float
+    source: Literal["measured", "modelled"]
+
+
 class LoadResult(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     urls: tuple[str, ...] = ()
@@ -97,6 +109,7 @@ class LoadResult(Struct, frozen=True, kw_only=True):
     points: tuple[Point, ...] = ()
     max_rate: Amount | None = None  # the highest that holds, on all the replicas
     limit: Limit | None = None  # what kept it from being higher
+    packing: tuple[Packing, ...] = ()
     notes: tuple[str, ...] = ()
 
 

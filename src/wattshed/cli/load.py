@@ -1,0 +1,192 @@
+"""`wattshed load`: its options, and what it prints."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+
+from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.text import printable, quoted
+from wattshed.model.units import parse_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from wattshed.serve.load.result import LoadResult, Point
+    from wattshed.serve.load.sweep import Order
+
+_MAX_RATES, _MAX_URLS = 100, 64
+_TIMEOUT_S, _TOKENS_TIMEOUT_S = 60.0, 300.0
+_INTERRUPTED = 130
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, duration = parser.add_argument, typed(_positive_duration)
+    add(
+        "urls",
+        nargs="+",
+        metavar="URL",
+        help="the server, or each replica, to compare their counts",
+    )
+    add("--model", required=True, metavar="NAME", help="the model, as the server names it")
+    add(
+        "--protocol",
+        choices=("oip", "grpc", "openai"),
+        help="Open Inference over HTTP (the default) or gRPC, or OpenAI's API",
+    )
+    add(
+        "--rate",
+        type=typed(_rates),
+        default=(),
+        metavar="RATES",
+        help="requests a second, such as 100,200 (default: find the highest that holds)",
+    )
+    add("--duration", type=duration, help="how long each rate is held (default: 10s)")
+    add("--slo", help='such as "p99=50ms", or "ttft_p99=1s,itl_p99=50ms"')
+    add("--arrivals", choices=("poisson", "constant"), help="(default: poisson)")
+    add("--trace", metavar="FILE", help="replay a table of arrival times and token counts")
+    add("--body", metavar="FILE", help="requests as JSON, sent in turn (default: made up)")
+    add("--header", action="append", default=[], metavar="'NAME: VALUE'", help="one more header")
+    add(
+        "--timeout",
+        type=duration,
+        metavar="DURATION",
+        help="when a request counts as failed (default: 1m, or 5m for openai)",
+    )
+    add("--device", metavar="IDS", help="the GPUs to meter, by index or id, or cpu (default: all)")
+    add("--seed", type=int, default=0, metavar="N", help="for the Poisson arrivals")
+    add("--html", metavar="FILE", help="write a report with charts")
+    add_json_option(parser)
+    describe(
+        parser,
+        _run,
+        "wattshed load localhost:8000 --model resnet --slo p99=50ms --html load.html",
+        "wattshed load localhost:8000 --model resnet --rate 100,200 --json > load.json",
+        "wattshed load localhost:8000/v1 --model llama --trace chat.csv --rate 5 --duration 2m",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    # It comes first, since it says what to install if the extra is missing.
+    import wattshed.serve.http  # noqa: F401
+    from wattshed.report.page import write_document
+    from wattshed.serve.load.html_report import render_report
+    from wattshed.serve.load.result import to_json
+    from wattshed.serve.load.sweep import measure_load
+
+    order = _order(arguments)
+    if arguments.html is not None:
+        _check_writable(arguments.html)
+    result = measure_load(order, note, lambda point: _show(point, len(order.targets)))
+    if arguments.json:
+        print_json(to_json(result))
+    elif result.points:
+        _print_result(result)
+    sys.stdout.flush()
+    for text in result.notes:
+        note(text)
+    if arguments.html is not None and result.points:
+        write_document(arguments.html, render_report(result))
+        note(f"Wrote {arguments.html}.")
+    if not result.complete:
+        return _INTERRUPTED
+    return 0 if any(point.ok for point in result.points) else 1
+
+
+def _order(arguments: argparse.Namespace) -> Order:
+    from wattshed.serve.load.bodies import read_bodies
+    from wattshed.serve.load.schedule import request_count
+    from wattshed.serve.load.sweep import DURATION_S, Order
+    from wattshed.serve.load.targets import parse_headers, parse_url
+    from wattshed.serve.load.trace import read_trace
+    from wattshed.serve.slo import parse_slo
+
+    targets = tuple(map(parse_url, arguments.urls))
+    if len(targets) > _MAX_URLS or len({(t.authority, t.prefix) for t in targets}) < len(targets):
+        raise BadInputError(f"give each replica's URL once, and at most {_MAX_URLS} of them.")
+    if not (arguments.model and arguments.model.isprintable()):
+        raise BadInputError(f"--model: {quoted(arguments.model)} is not a name.")
+    if arguments.trace is not None and arguments.arrivals:
+        raise BadInputError("--trace gives the arrivals, so leave out --arrivals.")
+    for rate in arguments.rate:
+        request_count(rate, arguments.duration or DURATION_S)
+    with located("--slo"):
+        slo = None if arguments.slo is None else parse_slo(arguments.slo)
+    protocol = arguments.protocol or targets[0].implied or "oip"
+    devices = arguments.device and tuple(filter(None, map(str.strip, arguments.device.split(","))))
+    return Order(
+        targets=targets,
+        model=arguments.model,
+        protocol=protocol,
+        headers=parse_headers(arguments.header, os.environ),
+        bodies=None if arguments.body is None else read_bodies(arguments.body),
+        arrivals=(arguments.arrivals or "poisson")
+        if arguments.trace is None
+        else read_trace(arguments.trace),
+        rates=arguments.rate,
+        duration_s=arguments.duration,
+        timeout_s=arguments.timeout or (_TOKENS_TIMEOUT_S if protocol == "openai" else _TIMEOUT_S),
+        slo=slo,
+        devices=devices or None,
+        seed=abs(arguments.seed),
+    )
+
+
+def _rates(text: str) -> tuple[float, ...]:
+    words = [word.strip().removesuffix("/s") for word in text.split(",") if word.strip()]
+    for word in words or [text]:
+        if re.fullmatch(r"0\d\d", word):
+            raise BadInputError(
+                f"in {quoted(text)}, commas part the rates. Write 10000 for 10,000."
+            )
+        if not re.fullmatch(r"\d{1,9}(\.\d{0,9})?|\.\d{1,9}", word) or not float(word):
+            raise BadInputError(f'{quoted(word)} is not a rate above 0. Try "100,200" or "0.5".')
+    if len(words) > _MAX_RATES:
+        raise BadInputError(f"there are more than the limit of {_MAX_RATES} rates.")
+    return tuple(map(float, words))
+
+
+def _positive_duration(text: str) -> float:
+    if (seconds := parse_duration(text)) < 0.001:
+        raise BadInputError(f"{quoted(text)} is too short.")
+    return seconds
+
+
+def _check_writable(path: str) -> None:
+    """Now, and not after minutes of measuring."""
+    folder = os.path.dirname(path) or "."
+    place = path if os.path.exists(path) else folder
+    if (
+        not path
+        or os.path.isdir(path)
+        or not os.path.isdir(folder)
+        or not os.access(place, os.W_OK)
+    ):
+        raise BadInputError(f"--html: {quoted(path)} cannot be written.")
+
+
+def _show(point: Point, urls: int) -> None:
+    from wattshed.serve.load.answers import format_rate
+    from wattshed.serve.load.tables import verdict_of
+
+    on = f" on {point.replicas} of {urls}" if urls > 1 else ""
+    note(
+        f"{format_rate(point.rate)} a second{on} {verdict_of(point).replace('void', 'is void', 1)}"
+    )
+
+
+def _print_result(result: LoadResult) -> None:
+    from wattshed.report.table import render_table
+    from wattshed.serve.load import answers
+    from wattshed.serve.load.tables import VERDICT, point_table
+
+    header, rows = point_table(result.points)
+    print(render_table(header, rows, right=set(header) - {VERDICT}, width=terminal_width()))
+    print()
+    limit = answers.limit_of(result)
+    said = answers.capacity_text(result), answers.cost_text(result), answers.packing_text(result)
+    for text in filter(None, (*said, limit.name and limit.text)):
+        print(printable(text))

@@ -1,0 +1,211 @@
+"""What the points say: the cost of a request, what packing would save, and what the limit is."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from wattshed.model.text import counted
+from wattshed.serve.load.result import (
+    Limit,
+    LoadResult,
+    Packing,
+    Point,
+    ReplicaCurve,
+    held_points,
+    replica_curve,
+)
+
+MODELLED_COUNTS = (2, 4, 8)
+LEAST_SAVING = 0.03  # Less is within what two runs differ by.
+
+_LOADS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+# A queue's tail grows long well before its server is always busy.
+_SATURATED, _LIMITING = 0.9, 0.6
+
+
+class Finding(NamedTuple):
+    name: Limit | None
+    text: str
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 99.95 else f"{rate:.3g}"
+
+
+def format_joules(energy_j: float | None) -> str:
+    """A request can cost microjoules."""
+    if energy_j is None:
+        return "-"
+    units = ((1e3, "kJ"), (1.0, "J"), (1e-3, "mJ"), (1e-6, "µJ"))
+    size, unit = next((pair for pair in units if energy_j >= pair[0] * 0.9995), units[-1])
+    return f"{energy_j / size:.3g} {unit}" if energy_j else "0 J"
+
+
+def capacity_text(result: LoadResult) -> str:
+    goal = f"holds {result.slo}" if result.slo else "the server keeps up with"
+    if result.max_rate is None:
+        sound = any(not point.void for point in result.points)
+        return f"No rate was found that {goal}." if sound else "No point was sound."
+    text = f"The highest rate that {goal} is {format_rate(result.max_rate)} a second"
+    if len(result.urls) > 1:
+        text += f", on {len(result.urls)} replicas"
+    above = _first_above(result)
+    if above is None or above.void:
+        why = "it is the highest tried" if above is None else "the next point is void"
+        return f"{text}, or more: {why}."
+    return f"{text}. At {format_rate(above.rate)}, {above.reason}."
+
+
+def cost_text(result: LoadResult) -> str | None:
+    held = [p for p in held_points(result.points, len(result.urls)) if p.request_energy_j]
+    if not held:
+        return None
+    ends = [held[0], held[-1]] if len(held) > 1 else held
+    costs = (f"{format_joules(p.request_energy_j)} at {format_rate(p.rate)} a second" for p in ends)
+    return f"A request costs {', and '.join(costs)}{_estimate_mark(result)}."
+
+
+def packing_of(result: LoadResult) -> tuple[Packing, ...]:
+    if len(result.urls) > 1:
+        return tuple(_measured_packing(result))
+    curve = replica_curve(result)
+    return tuple(
+        packing
+        for replicas in MODELLED_COUNTS
+        for load in _LOADS
+        if (packing := _modelled_packing(curve, replicas, load))
+    )
+
+
+def packing_text(result: LoadResult) -> str | None:
+    if not result.packing:
+        return None
+    best = max(
+        result.packing, key=lambda each: (each.saving >= LEAST_SAVING, each.replicas, each.saving)
+    )
+    how = "Measured" if best.source == "measured" else "Modelled from this one replica"
+    how += _estimate_mark(result)
+    if best.saving < LEAST_SAVING:
+        return f"{how}: packing saves nothing over spreading while the spares stay warm."
+    return (
+        f"{how}: packing saves up to {best.saving:.0%}, with {format_rate(best.rate)} requests a "
+        f"second on {best.packed_replicas} of {best.replicas} replicas and the spares warm."
+    )
+
+
+def limit_of(result: LoadResult) -> Finding:
+    point = _first_above(result)
+    if point is None:
+        return Finding(None, "No rate was high enough to show what the limit is.")
+    at = f"At {format_rate(point.rate)} a second"
+    if point.void:
+        return Finding("generator", f"{at} the limit was the generator, and not the server.")
+    gpu, (cpu, which) = gpu_share(result, point), cpu_share(point)
+    if cpu is None:
+        return Finding(None, "What the limit is cannot be seen from another host.")
+    if gpu is None and any(each.replica for each in result.gpus):
+        return Finding(None, f"The GPUs do not say how busy they are. {at} {which}.")
+    seen = f"{at} {which}, and " + (
+        "no GPU served" if gpu is None else f"the GPUs were {gpu:.0%} busy"
+    )
+    # A thread that waits for a GPU often spins, so a GPU that is never idle settles it.
+    if gpu is not None and (gpu >= _SATURATED or gpu >= max(cpu, _LIMITING)):
+        return Finding("gpu", f"The GPU is the limit. {seen}.")
+    if cpu >= _LIMITING:
+        return Finding("cpu", f"The CPU is the limit. {seen}.")
+    return Finding(
+        "neither",
+        f"Neither the CPU nor the GPU is the limit. {seen}. Look at the server's own limits on "
+        "concurrency and batching, or at an SLO too tight for one request.",
+    )
+
+
+def gpu_share(result: LoadResult, point: Point) -> float | None:
+    """The mean utilization of the GPUs that served this point."""
+    serving = {gpu.id for gpu in result.gpus if gpu.replica and gpu.replica <= point.replicas}
+    shares = [u.utilization for u in point.gpus if u.id in serving and u.utilization is not None]
+    return fmean(shares) if shares else None
+
+
+def cpu_share(point: Point) -> tuple[float | None, str]:
+    """The nearest that the CPU came to any of its ceilings, and which."""
+    cpu = point.cpu
+    shares = [
+        (cpu.host_utilization, "the host's cores were {:.0%} busy"),
+        (cpu.busiest_thread, "the server's busiest thread was {:.0%} busy"),
+    ]
+    if cpu.server_cores is not None and cpu.allowed_cores:
+        busy = min(cpu.server_cores / cpu.allowed_cores, 1.0)
+        cores = counted(int(cpu.allowed_cores), "core")
+        shares.append((busy, "the server used {:.0%} of its " + cores))
+    if cpu.busiest_process is not None and _SATURATED <= cpu.busiest_process <= 1.1:
+        # Threads that share one lock, as Python's do.
+        shares.append((min(cpu.busiest_process, 1.0), "a server process used {:.0%} of a core"))
+    known = [(share, text.format(share)) for share, text in shares if share is not None]
+    return max(known) if known else (None, "")
+
+
+def modelled_power_w(curve: ReplicaCurve, replicas: int, used: int, rate: float) -> float | None:
+    """Of like replicas, of which `used` share the rate. Between points, power is a straight line."""
+    steps = [(step.rate, step.power_w) for step in curve.steps if step.power_w is not None]
+    if curve.idle_w is None or len(steps) < 2 or rate / used > steps[-1][0] * (1 + 1e-9):
+        return None
+    rates, powers_w = zip((0.0, curve.idle_w), *steps, strict=True)
+    return used * float(np.interp(rate / used, rates, powers_w)) + (replicas - used) * curve.idle_w
+
+
+def _first_above(result: LoadResult) -> Point | None:
+    """The point that ended the run of those that held. One that is sound says more than one void."""
+    own = [p for p in result.points if p.replicas == len(result.urls)]
+    above = [p for p in own if p.rate > (result.max_rate or 0.0) and not p.holds]
+    return min(above, key=lambda point: (point.void, point.rate), default=None)
+
+
+def _measured_packing(result: LoadResult) -> Iterator[Packing]:
+    everyone = len(result.urls)
+    held = [p for count in range(1, everyone + 1) for p in held_points(result.points, count)]
+    for spread in held:
+        costs = [
+            (p.request_energy_j, p.replicas)
+            for p in held
+            if p.rate == spread.rate
+            and p.request_energy_j
+            and p.energy_source == spread.energy_source
+        ]
+        if spread.replicas == everyone and spread.request_energy_j:
+            yield _packing(
+                spread.rate, everyone, spread.request_energy_j, min(costs), measured=True
+            )
+
+
+def _modelled_packing(curve: ReplicaCurve, replicas: int, load: float) -> Packing | None:
+    rate = load * replicas * curve.steps[-1].rate if curve.steps else 0.0
+    spread_w = modelled_power_w(curve, replicas, replicas, rate)
+    if not spread_w:
+        return None
+    powers = ((modelled_power_w(curve, replicas, n, rate), n) for n in range(1, replicas + 1))
+    best = min((power_w / rate, used) for power_w, used in powers if power_w is not None)
+    return _packing(rate, replicas, spread_w / rate, best, measured=False)
+
+
+def _packing(
+    rate: float, replicas: int, spread_j: float, best: tuple[float, int], measured: bool
+) -> Packing:
+    return Packing(
+        rate=rate,
+        replicas=replicas,
+        packed_replicas=best[1],
+        spread_request_j=spread_j,
+        packed_request_j=best[0],
+        saving=1 - best[0] / spread_j,
+        source="measured" if measured else "modelled",
+    )
+
+
+def _estimate_mark(result: LoadResult) -> str:
+    sources = {source for point in result.points for source in point.energy_source.values()}
+    if "estimated" not in sources:
+        return ""
+    return " (estimated energy)" if sources <= {"estimated", None} else " (includes an estimate)"

@@ -1,0 +1,172 @@
+"""Requests in the Open Inference Protocol: from a file, or made up from a model's metadata."""
+
+import http.client
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from wattshed.model.errors import BadInputError, WattshedError, located
+from wattshed.model.text import counted, quoted
+from wattshed.serve import tensors
+from wattshed.serve.load.bodies import Body, encoded
+from wattshed.serve.load.record import explanation
+from wattshed.serve.load.targets import Target, tls_context
+from wattshed.serve.load.workload import Workload, in_turn
+
+# What a size that may vary is made, unless it is the first, which is taken for the batch.
+FREE_SIZE = 16
+
+_MAX_MADE_UP_ELEMENTS = 1 << 24
+_MAX_METADATA_BYTES = 1 << 20
+
+
+class InputSpec(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class Tensor(NamedTuple):
+    name: str
+    datatype: str
+    values: tensors.Array
+
+    def heading(self) -> dict[str, Any]:
+        return {"name": self.name, "datatype": self.datatype, "shape": self.values.shape}
+
+
+class _Metadata(Struct):
+    inputs: list[InputSpec] | None = None
+    extensions: list[str] | None = None
+
+
+def from_bodies(model: str, bodies: Sequence[Body]) -> Workload:
+    for body in bodies:
+        inputs_of(body)
+    raw = [encoded(body.fields) for body in bodies]
+    return Workload(_infer_path(model), in_turn(raw), f"{counted(len(raw), 'request')} from a file")
+
+
+def from_metadata(
+    target: Target, model: str, headers: dict[str, str], timeout_s: float
+) -> Workload:
+    """As raw bytes where the server takes them, since parsing JSON would hide the model's cost."""
+    status, raw = _get(target, f"/v2/models/{quote(model, safe='')}", headers, timeout_s)
+    if status != 200:
+        kind = BadInputError if 400 <= status < 500 else WattshedError
+        raise kind(
+            f"{target.url} gave no metadata for the model {quoted(model)}: HTTP {status}"
+            f"{explanation(raw)}. Check --model and --protocol, or give a request with --body."
+        )
+    inputs = made_up(_metadata(raw).inputs or [])
+    binary = "binary_tensor_data" in (
+        _metadata(_get(target, "/v2", headers, timeout_s)[1]).extensions or ()
+    )
+    entries = [tensor.heading() for tensor in inputs]
+    if not binary:
+        for entry, tensor in zip(entries, inputs, strict=True):
+            entry["data"] = tensor.values.ravel().tolist()
+        body = in_turn([encoded({"inputs": entries})])
+        return Workload(_infer_path(model), body, f"{description_of(inputs)}, as JSON")
+    raws = [tensors.to_bytes(tensor.values) for tensor in inputs]
+    for entry, each in zip(entries, raws, strict=True):
+        entry["parameters"] = {"binary_data_size": len(each)}
+    head = encoded({"inputs": entries, "parameters": {"binary_data_output": True}})
+    return Workload(
+        _infer_path(model),
+        in_turn([b"".join([head, *raws])]),
+        f"{description_of(inputs)}, as binary tensors",
+        {
+            "content-type": "application/octet-stream",
+            "inference-header-content-length": str(len(head)),
+        },
+    )
+
+
+def made_up(specs: Sequence[InputSpec]) -> list[Tensor]:
+    """Random reals, since zeros draw less power, and ones, which pass for an index or a mask."""
+    random = np.random.default_rng(0)
+    made = []
+    for spec in specs:
+        shape = [s if s >= 0 else FREE_SIZE if axis else 1 for axis, s in enumerate(spec.shape)]
+        count = math.prod(max(size, 1) for size in shape[: tensors.MAX_DIMENSIONS])
+        too_large = count * len(specs) > _MAX_MADE_UP_ELEMENTS or shape[tensors.MAX_DIMENSIONS :]
+        if spec.datatype not in tensors.DTYPES or too_large:
+            raise BadInputError(
+                f"no value can be made up for the input {quoted(spec.name)}, "
+                f"{quoted(spec.datatype)} of shape {quoted(spec.shape)}. Use --body."
+            )
+        dtype = tensors.DTYPES[spec.datatype]
+        if dtype.kind == "f":
+            values = np.asarray(random.random(shape), dtype)
+        else:
+            values = np.full(shape, "text" if dtype.kind == "O" else 1, dtype)
+        made.append(Tensor(spec.name, spec.datatype, values))
+    if not made:
+        raise BadInputError("the model's metadata lists no inputs. Give a request with --body.")
+    return made
+
+
+def description_of(inputs: Sequence[Tensor]) -> str:
+    return "made-up " + ", ".join(f"{t.name} {t.datatype}{list(t.values.shape)}" for t in inputs)
+
+
+def inputs_of(body: Body) -> list[dict[str, Any]]:
+    inputs = body.fields.get("inputs")
+    if not isinstance(inputs, list) or not all(isinstance(each, dict) for each in inputs):
+        hint = " For OpenAI's API, add --protocol openai." * bool(
+            {"messages", "prompt", "input"} & set(body.fields)
+        )
+        raise BadInputError(f'{body.place}: a request needs a list of "inputs".{hint}')
+    return inputs
+
+
+def tensors_of(body: Body) -> list[Tensor]:
+    found = []
+    for number, given in enumerate(inputs_of(body), 1):
+        with located(f"{body.place}, input {number}"):
+            try:
+                spec = msgspec.convert(given, InputSpec)
+            except msgspec.ValidationError as error:
+                raise BadInputError(f"{error}.") from None
+            data = encoded(given.get("data", []))
+            values = tensors.from_json(data, spec.datatype, spec.shape)
+        found.append(Tensor(spec.name, spec.datatype, values))
+    return found
+
+
+def _infer_path(model: str) -> str:
+    return f"/v2/models/{quote(model, safe='')}/infer"
+
+
+def _metadata(raw: bytes) -> _Metadata:
+    try:
+        return msgspec.json.decode(raw, type=_Metadata)
+    except (ValueError, RecursionError):
+        return _Metadata()
+
+
+def _get(target: Target, path: str, headers: dict[str, str], timeout_s: float) -> tuple[int, bytes]:
+    connection = (
+        http.client.HTTPSConnection(
+            target.host, target.port, timeout=timeout_s, context=tls_context()
+        )
+        if target.tls
+        else http.client.HTTPConnection(target.host, target.port, timeout=timeout_s)
+    )
+    try:
+        connection.request("GET", target.prefix + path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read(_MAX_METADATA_BYTES)
+    except (OSError, http.client.HTTPException) as error:
+        raise WattshedError(
+            f"{target.url} did not answer in HTTP: {quoted(error)}. For a gRPC port, add "
+            "--protocol grpc."
+        ) from None
+    finally:
+        connection.close()

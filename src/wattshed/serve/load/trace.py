@@ -1,0 +1,147 @@
+"""A table of when requests arrived, and optionally how many tokens each had."""
+
+import re
+from itertools import islice
+
+from msgspec import Struct
+
+from wattshed.config.notation import Notation
+from wattshed.config.sheet import Row, Sheet, find_sheet, key_of, lines_of
+from wattshed.config.text_files import read_text
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.text import quoted
+from wattshed.model.units import MAX_DURATION_S, match_duration
+
+MAX_FILE_BYTES = 64 << 20
+MAX_ROWS = 1_000_000
+MAX_TOKENS = 1_000_000
+
+_TIME = re.compile(
+    r"(?:timestamp|datetime|time|t|arrival|arrivaltime|arrivedat|offset|seconds)"
+    r"(?:utc|(s|secs?|seconds|ms|[uμ]s|ns))?"
+)
+_PROMPT = re.compile(r"(?:context|input|prompt|request|numprefill)(?:tokens|length|len)")
+_OUTPUT = re.compile(r"(?:generated|output|completion|response|max|numdecode)(?:tokens|length|len)")
+_UNIT_S = {"ms": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_FRACTION = re.compile(r"(?<=:\d\d:\d\d)[.,](\d+)")
+# No Unix time in seconds is as large, so such a number is in a finer unit.
+_LATEST_UNIX_S = 1e11
+
+
+class Trace(Struct, frozen=True):
+    times_s: list[float]  # rising from 0
+    prompt_tokens: list[int] | None
+    output_tokens: list[int] | None
+
+    @property
+    def span_s(self) -> float:
+        """With one more gap of the mean length, after which it could begin again."""
+        return self.times_s[-1] * len(self.times_s) / (len(self.times_s) - 1)
+
+
+def read_trace(path: str) -> Trace:
+    text = read_text(path, MAX_FILE_BYTES)
+    with located(path):
+        if text.rstrip().count("\n") > MAX_ROWS:
+            raise BadInputError(f"it has more than the limit of {MAX_ROWS:,} rows.")
+        sheet = _sheet_in(lines_of(text))
+        time, prompt, output = (_column(sheet.header, each) for each in (_TIME, _PROMPT, _OUTPUT))
+        rows = [row for row in sheet.rows if not row.at(0).startswith("#")]
+        _check_widths(sheet.header, rows)
+        notation = Notation(rows, (time, prompt, output), sheet.delimiter)
+        times_s = _times(rows, sheet.header, time, notation)
+        order = sorted(range(len(rows)), key=times_s.__getitem__)
+        if len(rows) < 2 or times_s[order[-1]] - times_s[order[0]] < 1e-6:
+            raise BadInputError("a trace needs at least two requests at different times.")
+        if times_s[order[-1]] - times_s[order[0]] > MAX_DURATION_S:
+            raise BadInputError(
+                f"{rows[order[0]].place} and {rows[order[-1]].place} are over 10 years apart."
+            )
+
+        def counts(column: int | None) -> list[int] | None:
+            return None if column is None else [_tokens(rows[n], column, notation) for n in order]
+
+        return Trace(
+            [times_s[n] - times_s[order[0]] for n in order], counts(prompt), counts(output)
+        )
+
+
+def _sheet_in(lines: list[str]) -> Sheet:
+    def is_header(cells: list[str]) -> bool:
+        return any(_TIME.fullmatch(key_of(cell)) for cell in cells)
+
+    # A title such as "Arrival time of requests" has the word too, and no other column's name.
+    sheet = find_sheet(
+        lines, lambda cells: is_header(cells) and any(_OUTPUT.fullmatch(key_of(c)) for c in cells)
+    ) or find_sheet(lines, is_header)
+    if sheet is not None:
+        return sheet
+    rows = [Row(number, [line.strip()]) for number, line in enumerate(lines, 1) if line.strip()]
+    cells = (row.at(0) for row in rows if not row.at(0).startswith("#"))
+    if not all(re.fullmatch(r"\d[^,;\t|]*", cell) for cell in islice(cells, 100)):
+        raise BadInputError(
+            'it has no column of times. Give it a header such as "timestamp,input_tokens,'
+            'output_tokens", or just one time on each line.'
+        )
+    return Sheet(Row(0, ["time"]), rows, ",")
+
+
+def _column(header: Row, name: re.Pattern[str]) -> int | None:
+    found = [column for column, cell in enumerate(header.cells) if name.fullmatch(key_of(cell))]
+    if len(found) > 1:
+        both = " and ".join(quoted(header.at(column)) for column in found[:2])
+        raise BadInputError(f"the columns {both} mean the same. Remove or rename one.")
+    return found[0] if found else None
+
+
+def _check_widths(header: Row, rows: list[Row]) -> None:
+    width = len(header.cells)
+    for row in rows:
+        if len(row.cells) > width and any(row.cells[width:]):
+            raise BadInputError(f"{row.place} has more cells than the header's {width}.")
+
+
+def _times(rows: list[Row], header: Row, column: int | None, notation: Notation) -> list[float]:
+    named = _TIME.fullmatch(key_of(header.at(column)))
+    unit_s = _UNIT_S.get(named[1], 1.0) if named and named[1] else None
+    times_s = []
+    for row in rows:
+        try:
+            times_s.append(_time(row.at(column), unit_s, notation))
+        except BadInputError as error:
+            raise BadInputError(f"{row.place}: {error}") from None
+    return times_s
+
+
+def _time(cell: str, unit_s: float | None, notation: Notation) -> float:
+    if ":" not in cell and (number := notation.number(cell)) is not None:
+        while unit_s is None and number > _LATEST_UNIX_S:
+            number /= 1000
+        return number * (unit_s or 1.0)
+    whole, fraction_s = cell, 0.0
+    if fraction := _FRACTION.search(cell):
+        whole, fraction_s = (
+            cell[: fraction.start()] + cell[fraction.end() :],
+            float(f"0.{fraction[1]}"),
+        )
+    seconds = notation.instant(whole)
+    if seconds is None and "," not in whole:
+        seconds = match_duration(whole)
+    if seconds is None:
+        raise BadInputError(
+            f'{quoted(cell)} is not a time. Try seconds, or "2027-01-15 09:00:00.250".'
+        )
+    return seconds + fraction_s
+
+
+def _tokens(row: Row, column: int, notation: Notation) -> int:
+    cell = row.at(column)
+    try:
+        # A count has no fraction, so its mark can only be between thousands.
+        plain = re.sub("[.,]", "", cell) if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) else cell
+        count = float(plain) if plain.isdecimal() else notation.number(plain)
+        if count is None or count > MAX_TOKENS or not count.is_integer():
+            raise BadInputError(f"{quoted(cell)} is not a count of tokens up to {MAX_TOKENS:,}.")
+    except BadInputError as error:
+        raise BadInputError(f"{row.place}: {error}") from None
+    return int(count)
