@@ -1,0 +1,120 @@
+"""The queue at a glance, as `top` and `web` show it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from math import inf
+from typing import Any
+
+from msgspec import Struct
+
+from wattshed.model.deadlines import from_iso
+from wattshed.model.energy import known_sum
+from wattshed.report.jobs import format_sharing
+
+View = Mapping[str, Any]
+
+WAITING = ("queued", "held")
+STARTED = ("running", "paused", "unreachable")
+
+
+class Risk(Struct, frozen=True):
+    """An unfinished job that is past its deadline, or is expected to end after it.
+
+    Where its end is unknown, `late_s` is the least that it can be.
+    """
+
+    id: int
+    name: str
+    deadline: str
+    eta: str | None
+    late_s: float
+    missed: bool
+
+
+class Board(Struct, frozen=True):
+    """The keys of `top --json`. `jobs` lacks the back of a long queue, which the counts include."""
+
+    at: str
+    power_w: float | None
+    limit_w: float | None
+    jobs_running: int
+    jobs_waiting: int
+    at_risk: list[Risk]
+    devices: list[View]
+    jobs: list[View]
+
+    @property
+    def unlisted(self) -> int:
+        return max(self.jobs_waiting - sum(job["state"] in WAITING for job in self.jobs), 0)
+
+
+def board_of(
+    at: str, status: View, devices: Sequence[View], jobs: Sequence[View], slots: Iterable[View]
+) -> Board:
+    """`slots` are the plan's, which tell of deadlines further back than `jobs` goes."""
+    # What an unreachable node last said is not what it draws now.
+    unheard = {"power_w": None, "memory_used_bytes": None}
+    devices = [{**each, **unheard} if each["state"] == "unreachable" else each for each in devices]
+    devices = sorted(devices, key=lambda device: _natural(device["node"]))
+    risks = _risks(jobs, slots, from_iso(at))
+    late = {risk.id for risk in risks}
+    jobs = sorted(jobs, key=lambda job: _rank(job, job["id"] in late))
+    counts = status["jobs_running"], status["jobs_waiting"]
+    return Board(at, *power_of(devices), *counts, risks, devices, jobs)
+
+
+def power_of(devices: Iterable[View]) -> tuple[float | None, float | None]:
+    """The watts of the devices that have a reading, and the sum of the same devices' limits."""
+    read = [device for device in devices if device["power_w"] is not None]
+    # The slices of a board, such as gpu0.1 and gpu0.2, each have the board's limit.
+    boards = {(each["node"], each["label"].partition(".")[0]): each for each in read}
+    limits_w = [device["limit_w"] for device in boards.values()]
+    limit_w = None if None in limits_w else known_sum(limits_w)
+    return known_sum(device["power_w"] for device in read), limit_w
+
+
+def by_node(devices: Iterable[View]) -> dict[str, list[View]]:
+    return {node: list(own) for node, own in groupby(devices, key=lambda device: device["node"])}
+
+
+def job_note(job: View) -> str:
+    return "; ".join(filter(None, (job["reason"], format_sharing(job))))
+
+
+def _risks(jobs: Sequence[View], slots: Iterable[View], now_s: float) -> list[Risk]:
+    listed = {job["id"] for job in jobs}
+    outlooks = [
+        (job["id"], job["name"], job["deadline"], job["expected_start"], job["eta"])
+        for job in jobs
+        if job["deadline"] and not job["ended_at"]
+    ]
+    outlooks += [
+        (slot["job"], slot["name"], slot["deadline"], slot["start"], slot["end"])
+        for slot in slots
+        if slot["deadline"] and slot["state"] == "queued" and slot["job"] not in listed
+    ]
+    risks = []
+    for id, name, deadline, start, eta in outlooks:
+        deadline_s = from_iso(deadline)
+        end_s = max(from_iso(eta or start), now_s) if eta or start else now_s
+        if end_s > deadline_s:
+            risks.append(Risk(id, name, deadline, eta, end_s - deadline_s, now_s > deadline_s))
+    # Those that can still be saved come first.
+    return sorted(risks, key=lambda risk: (risk.missed, from_iso(risk.deadline), risk.id))
+
+
+def _rank(job: View, is_late: bool) -> tuple[int, bool, float, int]:
+    """Started, then waiting in the order of the plan, then ended. Late ones lead their kind."""
+    if job["ended_at"]:
+        return 2, False, -from_iso(job["ended_at"]), job["id"]
+    if job["state"] in WAITING:
+        start = job["expected_start"]
+        return 1, not is_late, from_iso(start) if start else inf, job["id"]
+    return 0, not is_late, 0.0, job["id"]
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """Puts "gpu2" before "gpu10"."""
+    parts = re.split("([0-9]+)", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name

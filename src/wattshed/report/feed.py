@@ -1,0 +1,92 @@
+"""What a live view asks the daemon, and how often. Nothing is asked while nobody looks."""
+
+import os
+import pwd
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from wattshed.model.deadlines import from_iso, iso_time
+from wattshed.model.text import printable
+from wattshed.report.board import WAITING, Board, View, board_of
+from wattshed.report.pacing import Latest, Paced
+
+MOST_WAITING = 200
+LOG_BYTES = 64 << 10
+_BOARD_EVERY_S = 1.5
+_PLAN_EVERY_S = 5.0
+_PLAN_LIFE_S = 90.0
+_LOG_EVERY_S = 0.8
+_MOST_LOGS = 32
+
+
+class Feed:
+    """`ask` puts a request to the daemon. `tail` gives up to so many bytes of a job's log."""
+
+    def __init__(self, ask: Callable[..., Any], tail: Callable[[int, int], bytes]) -> None:
+        self.user = _own_name()
+        self._ask = ask
+        self._tail = tail
+        self._board = Paced(self._read_board, _BOARD_EVERY_S)
+        self._plan: Paced[View] = Paced(partial(ask, "plan"), _PLAN_EVERY_S)
+        self._own_waiting = Paced(self._read_own_waiting, _PLAN_EVERY_S)
+        self._log_of = lru_cache(_MOST_LOGS)(
+            lambda job: Paced(partial(self._read_log, job), _LOG_EVERY_S)
+        )
+
+    def board(self, wait_s: float = 0.0, *, mine: bool = False) -> Latest[Board]:
+        """With `mine`, it lists the user's own jobs too, however far back in the queue."""
+        board, fault = self._board.latest(wait_s)
+        if board is None or not mine or not board.unlisted:
+            return Latest(board, fault)
+        listed = {job["id"] for job in board.jobs}
+        own = self._own_waiting.latest(wait_s).value or []
+        jobs = [*board.jobs, *(job for job in own if job["id"] not in listed)]
+        return Latest(replace(board, jobs=sorted(jobs, key=lambda j: bool(j["ended_at"]))), fault)
+
+    def plan(self, wait_s: float = 0.0) -> Latest[View]:
+        return self._plan.latest(wait_s)
+
+    def log(self, job: int, wait_s: float = 0.0) -> Latest[list[str]]:
+        """The last lines, safe to show."""
+        return self._log_of(job).latest(wait_s)
+
+    def look_once(self) -> Board:
+        """For a view that is not live. Failures are raised."""
+        return self._read_board(lambda: self._ask("plan"))
+
+    def _read_board(self, plan: Callable[[], View | None] | None = None) -> Board:
+        status, devices = self._ask("status"), self._ask("devices")
+        jobs = self._ask("list", most_waiting=MOST_WAITING)
+        planned = None
+        if sum(job["state"] in WAITING for job in jobs) >= MOST_WAITING:
+            planned = (plan or self._recent_plan)()
+        at = str(iso_time(time.time()))
+        return board_of(at, status, devices, jobs, planned["slots"] if planned else ())
+
+    def _recent_plan(self) -> View | None:
+        """A plan is slow to make, so it is waited for only when the last is too old to use."""
+        plan = self._plan.latest().value
+        if plan is None or time.time() - from_iso(plan["at"]) > _PLAN_LIFE_S:
+            return self._plan.latest(_PLAN_EVERY_S).value
+        return plan
+
+    def _read_own_waiting(self) -> list[View]:
+        return list(self._ask("list", mine=True, states=WAITING, most_waiting=MOST_WAITING))
+
+    def _read_log(self, job: int) -> list[str]:
+        data = self._tail(job, LOG_BYTES)
+        lines = data.decode(errors="replace").removesuffix("\n").split("\n") if data else []
+        if len(data) >= LOG_BYTES and len(lines) > 1:
+            del lines[0]  # It was cut somewhere in its middle.
+        return [printable(line.removesuffix("\r").expandtabs()) for line in lines]
+
+
+def _own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())

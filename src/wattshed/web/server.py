@@ -1,0 +1,107 @@
+"""HTTP on loopback. Every user of the host can connect, so every request needs the token.
+
+There is no cookie, since a browser would send it to every other port of the host too.
+"""
+
+import gzip
+import hmac
+import re
+import sys
+import threading
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+from urllib.parse import parse_qsl
+
+from wattshed.web.site import Reply, Site, refusal
+
+HOST = "127.0.0.1"
+
+# Any other name may be a site that has pointed itself at loopback. A tunnel changes the port.
+_OWN_NAME = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
+_MOST_CONNECTIONS = 128
+_GZIP_FROM_BYTES = 16 << 10
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+_HEADERS_BY_STATUS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.METHOD_NOT_ALLOWED: {"Allow": "GET, HEAD"},
+}
+
+
+class Server(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = _MOST_CONNECTIONS
+
+    def __init__(self, port: int, site: Site, token: str) -> None:
+        super().__init__((HOST, port), _Handler)
+        self.site = site
+        self.token = token
+        self._places = threading.Semaphore(_MOST_CONNECTIONS)
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.server_address[1]}/?token={self.token}"
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._places.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        finally:
+            self._places.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # That is only a client that has gone.
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 15
+    error_content_type = "text/plain; charset=utf-8"
+    error_message_format = "%(explain)s\n"
+
+    def do_GET(self) -> None:
+        body, content_type, status = self._reply()
+        headers = _HEADERS | _HEADERS_BY_STATUS.get(status, {})
+        if len(body) >= _GZIP_FROM_BYTES and "gzip" in self.headers.get("Accept-Encoding", ""):
+            body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
+        headers["Content-Security-Policy"] = self.server.site.document.policy
+        headers |= {"Content-Type": content_type, "Content-Length": str(len(body))}
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_GET
+
+    def version_string(self) -> str:
+        return "wattshed"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A request's line holds the token."""
+
+    def _reply(self) -> Reply:
+        path, _, query_text = self.path.partition("?")
+        query = dict(parse_qsl(query_text, keep_blank_values=True))
+        if not _OWN_NAME.fullmatch(",".join(self.headers.get_all("Host", ()))):
+            return refusal(HTTPStatus.FORBIDDEN, f"Ask for this page as localhost or {HOST}.")
+        scheme, _, bearer = self.headers.get("Authorization", "").partition(" ")
+        given = bearer.strip() if scheme.lower() == "bearer" else query.get("token", "")
+        if not hmac.compare_digest(given.encode(errors="replace"), self.server.token.encode()):
+            message = "This needs the token. Open the whole address that wattshed web printed."
+            return refusal(HTTPStatus.UNAUTHORIZED, message)
+        if self.command not in ("GET", "HEAD"):
+            return refusal(HTTPStatus.METHOD_NOT_ALLOWED, "This server changes nothing.")
+        return self.server.site.answer(path, query)

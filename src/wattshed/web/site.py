@@ -1,0 +1,124 @@
+"""What each address answers. Only `/` and `/metrics` are public; the page alone reads the rest."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import msgspec
+
+from wattshed.model.history import History
+from wattshed.model.type_names import short_type
+from wattshed.report import prometheus
+from wattshed.report.board import Board, View, by_node, job_note, power_of
+from wattshed.report.feed import Feed
+from wattshed.report.pacing import Latest, Paced
+from wattshed.web.document import Document
+from wattshed.web.metrics import metrics_of
+from wattshed.web.past import PERIODS_S, Past
+
+Query = Mapping[str, str]
+
+_WAIT_S = 2.0
+_SCRAPE_WAIT_S = 8.0
+_PAST_EVERY_S = 1.0
+_MOST_SLOTS = 4000
+_SLOT_KEYS = ("job", "name", "state", "devices", "start", "end", "limit_w", "deadline", "beside")
+_JOB_KEYS = (
+    *("id", "name", "group", "user", "command", "state", "node", "device_labels", "progress"),
+    *("seconds", "expected_start", "eta", "ended_at", "deadline", "deadline_met"),
+    *("energy_j", "energy_source"),
+)
+
+
+class Reply(NamedTuple):
+    body: bytes
+    content_type: str
+    status: HTTPStatus = HTTPStatus.OK
+
+
+def refusal(status: HTTPStatus, message: str) -> Reply:
+    return Reply(f"{message}\n".encode(), "text/plain; charset=utf-8", status)
+
+
+class Site:
+    def __init__(self, feed: Feed, history: Callable[[float, float | None], History]) -> None:
+        self.document = Document()
+        self._feed = feed
+        self._past = Past(history)
+        self._periods = {
+            name: Paced(partial(self._past.view, period_s), _PAST_EVERY_S)
+            for name, period_s in PERIODS_S.items()
+        }
+        self._unreachable: set[str] = set()
+        self._routes: dict[str, Callable[[Query], Reply]] = {
+            "/": self._page,
+            "/metrics": self._metrics,
+            "/data/board": lambda query: _json(self._board(mine="mine" in query)),
+            "/data/plan": lambda query: _json(_told(self._feed.plan(_WAIT_S), _plan_view)),
+            "/data/past": self._period,
+            "/data/log": self._log,
+        }
+
+    def answer(self, path: str, query: Query) -> Reply:
+        if route := self._routes.get(path):
+            return route(query)
+        return refusal(HTTPStatus.NOT_FOUND, "There is only / and /metrics.")
+
+    def _page(self, query: Query) -> Reply:
+        return Reply(self.document.holding(self._board()), "text/html; charset=utf-8")
+
+    def _metrics(self, query: Query) -> Reply:
+        board, fault = self._feed.board(_SCRAPE_WAIT_S)
+        return Reply(metrics_of(None if fault else board), prometheus.CONTENT_TYPE)
+
+    def _board(self, mine: bool = False) -> dict[str, Any]:
+        latest = self._feed.board(_WAIT_S, mine=mine)
+        if latest.value:
+            gone = {each["id"] for each in latest.value.devices if each["state"] == "unreachable"}
+            if self._unreachable - gone:
+                self._past.forget()
+            self._unreachable = gone
+        about = {"user": self._feed.user, "version": self.document.version}
+        return _told(latest, _board_view) | about
+
+    def _period(self, query: Query) -> Reply:
+        if paced := self._periods.get(query.get("period", "")):
+            return _json(_told(paced.latest(_WAIT_S)))
+        return refusal(HTTPStatus.BAD_REQUEST, f"period is one of {', '.join(PERIODS_S)}.")
+
+    def _log(self, query: Query) -> Reply:
+        if re.fullmatch("[0-9]{1,18}", job := query.get("job", "")):
+            return _json(_told(self._feed.log(int(job), _WAIT_S)))
+        return refusal(HTTPStatus.BAD_REQUEST, "job is a job's id.")
+
+
+def _json(value: object) -> Reply:
+    return Reply(msgspec.json.encode(value), "application/json")
+
+
+def _told(latest: Latest[Any], view: Callable[[Any], object] = lambda it: it) -> dict[str, Any]:
+    return {"value": None if latest.value is None else view(latest.value), "fault": latest.fault}
+
+
+def _board_view(board: Board) -> dict[str, Any]:
+    nodes = []
+    for name, own in by_node(board.devices).items():
+        power_w, limit_w = power_of(own)
+        devices = [{**device, "type": short_type(device["type"])} for device in own]
+        nodes.append({"name": name, "power_w": power_w, "limit_w": limit_w, "devices": devices})
+    jobs = [{key: job[key] for key in _JOB_KEYS} | {"note": job_note(job)} for job in board.jobs]
+    totals = {
+        key: value for key, value in msgspec.structs.asdict(board).items() if key != "devices"
+    }
+    return totals | {"nodes": nodes, "jobs": jobs, "unlisted": board.unlisted}
+
+
+def _plan_view(plan: View) -> dict[str, Any]:
+    timed = [slot for slot in plan["slots"] if slot["start"]][:_MOST_SLOTS]
+    return {
+        "at": plan["at"],
+        "slots": [{key: slot[key] for key in _SLOT_KEYS} for slot in timed],
+        "left_out": len(plan["slots"]) - len(timed) + len(plan["unplanned"]),
+    }

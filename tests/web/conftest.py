@@ -1,0 +1,46 @@
+import gzip
+import http.client
+import json
+from urllib.parse import urlsplit
+
+import pytest
+
+
+class Web:
+    """A running `wattshed web`."""
+
+    def __init__(self, queue, port=0):
+        self.process = queue.spawn("web", "--port", port)
+        self.url = self.process.stdout.readline().strip()
+        assert self.url, self.process.stderr.read()
+        self.port, self.token = urlsplit(self.url).port, self.url.partition("?token=")[2]
+
+    def request(self, path, method="GET", **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=100)
+        try:
+            connection.request(method, path, headers=headers)
+            response = connection.getresponse()
+            body = response.read()
+        finally:
+            connection.close()
+        packed = response.headers["Content-Encoding"] == "gzip"
+        response.text = (gzip.decompress(body) if packed else body).decode()
+        return response
+
+    def get(self, path, **headers):
+        return self.request(path, Authorization=f"Bearer {self.token}", **headers)
+
+    def json(self, path):
+        return json.loads(self.get(path).text)
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(100) == 0
+        said = self.process.stderr.read()
+        assert "Traceback" not in said
+        assert self.token not in said
+
+
+@pytest.fixture
+def start_web():
+    return Web
