@@ -1,4 +1,4 @@
-"""The first GPU's counter against its integrated power, and how often each of them moves."""
+"""The first GPU's counter against its integrated power, how often each moves, and their cost."""
 
 import json
 import os
@@ -7,13 +7,15 @@ import sys
 import threading
 import time
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from wattshed.hardware.survey import Surveyor
+import wattshed
+from wattshed.hardware.survey import Depth, Surveyor
 from wattshed.hardware.visible import visible_gpus
 
 SECONDS = 5.0
 POLL_S = 0.002
+READS = 30
 
 
 class Sample(NamedTuple):
@@ -25,7 +27,7 @@ class Sample(NamedTuple):
 def watch(surveyor: Surveyor, board_id: str) -> dict[str, float | None]:
     samples: list[Sample] = []
     while not samples or samples[-1].at_s < samples[0].at_s + SECONDS:
-        board = next(one for one in surveyor.survey(full=False).boards if one.id == board_id)
+        board = next(one for one in surveyor.survey("energy").boards if one.id == board_id)
         samples.append(Sample(time.perf_counter(), board.counter_j, board.power_w))
         time.sleep(POLL_S)
     counts_j = [one.counter_j for one in samples if one.counter_j is not None]
@@ -69,13 +71,32 @@ def watch_under_load(surveyor: Surveyor, board_id: str) -> dict[str, float | Non
         worker.join()
 
 
+def read_cpu_s(surveyor: Surveyor, depth: Depth) -> float:
+    """The CPU time of one reading of every card."""
+    start_s = time.process_time()
+    for _ in range(READS):
+        surveyor.survey(depth)
+        time.sleep(0.03)
+    return (time.process_time() - start_s) / READS
+
+
+def measure_share() -> float:
+    """What an open `wattshed.measure()` takes of a core."""
+    with wattshed.measure():
+        start_s = time.process_time()
+        time.sleep(SECONDS)
+        return (time.process_time() - start_s) / SECONDS
+
+
 def main() -> None:
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     surveyor = Surveyor()
     listed = [gpu for board in surveyor.survey().boards for gpu in board.gpus or ()]
     gpu = next(iter(visible_gpus(listed, os.environ)), None) or sys.exit("There is no GPU here.")
+    cost = {f"{depth}_cpu_s": read_cpu_s(surveyor, depth) for depth in get_args(Depth)}
+    cost["measure_share_of_a_core"] = measure_share()
     idle, loaded = watch(surveyor, gpu.board_id), watch_under_load(surveyor, gpu.board_id)
-    print(json.dumps({"gpu": gpu.name, "idle": idle, "loaded": loaded}))
+    print(json.dumps({"gpu": gpu.name, "idle": idle, "loaded": loaded, "cost": cost}))
 
 
 if __name__ == "__main__":

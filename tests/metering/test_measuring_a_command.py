@@ -47,6 +47,13 @@ def test_each_device_is_reported_with_its_source(nvml, sysfs):
     assert done.stderr == "trained\n"
 
 
+def test_power_is_sampled_often_and_the_costly_counter_once_a_second(nvml, tmp_path):
+    result, _ = measured("--trace", tmp_path / "watts.csv", "--", *python(BUSY))
+    assert nvml[0].counter_calls <= 3 + result["seconds"]  # The list of cards, the start, the end.
+    assert nvml[0].counter_calls < len((tmp_path / "watts.csv").read_text().splitlines())
+    assert (result["devices"][0]["source"], result["devices"][0]["peak_w"]) == ("counter", 200)
+
+
 def test_without_json_the_commands_streams_and_status_are_its_own(sysfs):
     done = wattshed(
         "measure", "--device=cpu", "sh", "-c", 'cat; echo "$0"; exit 7', "--json", input="in\n"

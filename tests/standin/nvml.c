@@ -48,7 +48,7 @@ typedef struct nvmlDevice_st {
     int64_t parent, mig, multiprocessors, bus, memory_bytes, faults;
     int64_t clock_mhz, memory_clock_mhz; /* locked, or 0 */
     int64_t sets, process_count;
-    int64_t gpm, gpm_calls;
+    int64_t gpm, gpm_calls, counter_calls;
     double min_w, max_w, default_w, limit_w, draw_w;
     double energy_j, settled_s, counter_zero_j;
     double occupancy, occupied_s; /* the second is the first's integral, up to settled_s */
@@ -172,6 +172,7 @@ nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t card, nvmlUtilization_t 
 
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t card, unsigned long long *mj) {
     TRY(check(card));
+    card->counter_calls++;
     LACKS(card, NO_COUNTER | NO_POWER);
     if (card->faults & NOT_READY) return NVML_ERROR_NOT_READY;
     flock(file, LOCK_EX);

@@ -77,7 +77,8 @@ class _Card(ctypes.Structure):
     _fields_ = (
         *_fields(ctypes.c_char * 96, "name uuid"),
         *_fields(ctypes.c_int64, "parent mig multiprocessors bus memory_bytes faults"),
-        *_fields(ctypes.c_int64, "clock_mhz memory_clock_mhz sets process_count gpm gpm_calls"),
+        *_fields(ctypes.c_int64, "clock_mhz memory_clock_mhz sets process_count"),
+        *_fields(ctypes.c_int64, "gpm gpm_calls counter_calls"),
         *_fields(ctypes.c_double, "min_w max_w default_w limit_w draw_w"),
         *_fields(ctypes.c_double, "energy_j settled_s counter_zero_j occupancy occupied_s"),
         ("processes", _Process * 16),
@@ -96,7 +97,8 @@ class Card:
     """A board or a slice. Read or assign `draw_w` (capped by the limit), `limit_w` and `faults`.
 
     `clock_mhz` and `memory_clock_mhz` are the locks (0 for none), and `sets` counts setter calls.
-    Assign `occupancy` from 0 to 1. `gpm_calls` counts the queries and samples that measure it.
+    Assign `occupancy` from 0 to 1. `gpm_calls` counts the queries and samples that measure it,
+    and `counter_calls` the reads of the energy counter.
     """
 
     def __init__(self, state, file):

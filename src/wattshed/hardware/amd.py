@@ -42,9 +42,9 @@ class Amd:
     def identify(self, number: int) -> str:
         return self._id_of(self._boards[number][0][1])
 
-    def read_sensor(self, number: int) -> tuple[float | None, float | None]:
+    def read_sensor(self, number: int, counter: bool) -> tuple[float | None, float | None]:
         handle = self._boards[number][0][1]
-        energy = self._optional("amdsmi_get_energy_count", handle)
+        energy = self._optional("amdsmi_get_energy_count", handle) if counter else None
         ticks = _number(energy, "energy_accumulator", "power")  # its name before ROCm 6.2
         tick_uj = _number(energy, "counter_resolution")
         # An MI300X has no average power, and an MI210 no current power.

@@ -42,8 +42,8 @@ class Driver(Protocol):
 
     def identify(self, number: int) -> str: ...
 
-    def read_sensor(self, number: int) -> tuple[float | None, float | None]:
-        """The energy counter in joules, and the power in watts."""
+    def read_sensor(self, number: int, counter: bool) -> tuple[float | None, float | None]:
+        """The energy counter in joules, if it is wanted, and the power in watts."""
 
     def describe(self, number: int, board: Board) -> Board:
         """The board with its GPUs filled in."""

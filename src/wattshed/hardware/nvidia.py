@@ -34,12 +34,10 @@ class Nvidia:
     def identify(self, number: int) -> str:
         return str(_required(nvml.nvmlDeviceGetUUID, _handle(number)))
 
-    def read_sensor(self, number: int) -> tuple[float | None, float | None]:
+    def read_sensor(self, number: int, counter: bool) -> tuple[float | None, float | None]:
         handle = _handle(number)
-        return (
-            _from_milli(_optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle)),
-            _from_milli(_optional(nvml.nvmlDeviceGetPowerUsage, handle)),
-        )
+        energy = _optional(nvml.nvmlDeviceGetTotalEnergyConsumption, handle) if counter else None
+        return _from_milli(energy), _from_milli(_optional(nvml.nvmlDeviceGetPowerUsage, handle))
 
     def describe(self, number: int, board: Board) -> Board:
         handle = _handle(number)

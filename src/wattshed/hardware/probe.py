@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from wattshed.hardware.survey import VENDORS, Survey, Surveyor
+from wattshed.hardware.survey import VENDORS, Depth, Survey, Surveyor
 from wattshed.hardware.worker import Announce, Handler, Worker, WorkerLostError
 
 PATIENCE_S = 5.0
@@ -32,10 +32,10 @@ class Probe:
         self._retry_s = _FIRST_RETRY_S
         self._since_s = time.monotonic()  # of the last trial's start, or of the last good survey
 
-    def survey(self, full: bool = True) -> Survey:
+    def survey(self, depth: Depth = "all") -> Survey:
         self._tend_trial()
         if self._last is None or self._worker is not None:
-            self._last = self._ask(full)
+            self._last = self._ask(depth)
             if not self._last.boards:
                 self._retire(self._worker)  # Nothing to read, so its memory can go.
                 self._worker = None
@@ -48,10 +48,10 @@ class Probe:
             self._retire(worker)
         self._worker = self._trial = None
 
-    def _ask(self, full: bool) -> Survey:
+    def _ask(self, depth: Depth) -> Survey:
         while True:
             self._worker = self._worker or Worker(_serve)
-            self._worker.send(msgspec.msgpack.encode((full, self._quarantine)))
+            self._worker.send(msgspec.msgpack.encode((depth, self._quarantine)))
             try:
                 return _surveys.decode(self._worker.receive(self._patience_at))
             except WorkerLostError as lost:
@@ -83,7 +83,7 @@ class Probe:
             del skipped[self._on_trial]
             self._quarantine[self._on_trial] = self._quarantine.pop(self._on_trial)  # to the back
         self._trial = Worker(_serve)
-        self._trial.send(msgspec.msgpack.encode((True, skipped)))
+        self._trial.send(msgspec.msgpack.encode(("all", skipped)))
         self._since_s = time.monotonic()
         self._retry_s = min(self._retry_s * 2, _LAST_RETRY_S)
 

@@ -1,7 +1,7 @@
 """One pass over every GPU of every vendor, in this process."""
 
 from collections.abc import Callable, Mapping
-from typing import get_args
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +10,8 @@ from wattshed.hardware.gpu import Board, CardError, Driver, DriverError, NoDrive
 from wattshed.model.readings import Vendor
 
 VENDORS: tuple[Vendor, ...] = get_args(Vendor)
+# How much is read of each board: its power, that and its energy counter, or its GPUs too.
+Depth = Literal["power", "energy", "all"]
 
 
 class Survey(Struct):
@@ -41,8 +43,8 @@ class Surveyor:
         self._announce = announce
         self._drivers: dict[Vendor, Driver | NoDriverError | DriverError] = {}
 
-    def survey(self, full: bool = True, skipped: Mapping[str, str] | None = None) -> Survey:
-        """`skipped` places keep the faults given. Without `full`, only sensors are read."""
+    def survey(self, depth: Depth = "all", skipped: Mapping[str, str] | None = None) -> Survey:
+        """`skipped` places keep the faults given."""
         survey = Survey()
         for vendor in VENDORS:
             try:
@@ -54,9 +56,9 @@ class Surveyor:
             except DriverError as error:
                 survey.faults[vendor] = str(error)
             else:
-                read = [self._read(survey, vendor, driver, n, full, skipped) for n in range(count)]
+                read = [self._read(survey, vendor, driver, n, depth, skipped) for n in range(count)]
                 boards = [board for board in read if board is not None]
-                if vendor == "nvidia" and full and len(boards) == count:
+                if vendor == "nvidia" and depth == "all" and len(boards) == count:
                     boards = _with_cuda_ordinals(boards)
                 survey.boards += boards
         return survey
@@ -78,7 +80,7 @@ class Surveyor:
         vendor: Vendor,
         driver: Driver,
         number: int,
-        full: bool,
+        depth: Depth,
         skipped: Mapping[str, str] | None,
     ) -> Board | None:
         place = slot(vendor, number)
@@ -86,8 +88,8 @@ class Surveyor:
             self._enter(place, skipped, CardError)
             place = driver.identify(number)
             self._enter(place, skipped, CardError)
-            board = Board(place, *driver.read_sensor(number))
-            return driver.describe(number, board) if full else board
+            board = Board(place, *driver.read_sensor(number, counter=depth != "power"))
+            return driver.describe(number, board) if depth == "all" else board
         except CardError as error:
             survey.faults[place] = str(error)
             return None

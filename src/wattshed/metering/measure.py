@@ -17,6 +17,7 @@ from wattshed.metering.sampler import Sampler
 from wattshed.metering.window import PERIOD_S, TRACE_PERIOD_S, Part, Result, Window, warnings_about
 from wattshed.model.energy import Source
 from wattshed.model.errors import WattshedError
+from wattshed.model.readings import Reading
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Devices = Sequence[int | str]
@@ -158,16 +159,16 @@ class _Recording:
         finally:
             self._ending.set()
             self._thread.join()
-        self._sample()
+        self._add(self._sampler.sample(full=False))
         return self._window.result(seconds, cpu_s)
 
     def _watch(self) -> None:
         period_s = TRACE_PERIOD_S if self._keeps_trace else PERIOD_S
         while not self._ending.wait(self._sampler.period_s(period_s)):
-            self._sample()
+            self._add(self._sampler.glance())
 
-    def _sample(self) -> None:
-        watts = self._window.add(self._sampler.sample(full=False))
+    def _add(self, reading: Reading) -> None:
+        watts = self._window.add(reading)
         if self._keeps_trace:
             self.trace.append((time.perf_counter() - self._start_s, watts))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import Struct, field
 
 from wattshed.hardware import rapl
-from wattshed.hardware.survey import VENDORS, Survey
+from wattshed.hardware.survey import VENDORS, Depth, Survey
 from wattshed.hardware.sysfs import read_text
 from wattshed.metering.counters import MAX_ZONE_W
 from wattshed.metering.ledger import GpuLedger, HostLedger
@@ -15,6 +15,8 @@ from wattshed.model.readings import GpuReading, Reading
 # Most cards refresh their power reading ten times a second, and average it over one.
 _INTEGRATING_PERIOD_S = 0.2
 _MIN_PERIOD_S = 0.05
+# Reading the counter of a Hopper card takes 4 ms of CPU time, and reading its power 0.1 ms.
+_COUNTING_PERIOD_S = 1.0
 _FIND_ZONES_EVERY_S = 60.0
 
 
@@ -25,12 +27,12 @@ class Totals(Struct):
 
 
 class Sampler:
-    def __init__(self, survey: Callable[[bool], Survey], totals: Totals | None = None) -> None:
+    def __init__(self, survey: Callable[[Depth], Survey], totals: Totals | None = None) -> None:
         self.totals = totals or Totals()
         self._survey = survey
         self._zones: list[rapl.Zone] = []
         self._zones_hint: str | None = None
-        self._find_zones_at_s = 0.0
+        self._find_zones_at_s = self._count_at_s = 0.0
         boot_id = read_text("/proc/sys/kernel/random", "boot_id")
         if boot_id != self.totals.boot_id:
             self.totals.boot_id = boot_id
@@ -46,12 +48,22 @@ class Sampler:
 
     def sample(self, full: bool = True) -> Reading:
         """Without `full`, only energy and power are new. The first sample must be full."""
-        survey = self._survey(full)
+        return self._sample("all" if full else "energy")
+
+    def glance(self) -> Reading:
+        """For the middle of a window: power is new, and a GPU's energy may be a second old."""
+        is_due = time.clock_gettime(time.CLOCK_BOOTTIME) >= self._count_at_s
+        return self._sample("energy" if is_due or self.totals.gpus.integrating else "power")
+
+    def _sample(self, depth: Depth) -> Reading:
+        survey, full = self._survey(depth), depth == "all"
         now_s = time.clock_gettime(time.CLOCK_BOOTTIME)
         if now_s >= self._find_zones_at_s:
             self._zones, self._zones_hint = rapl.find_counters()
             self._find_zones_at_s = now_s + _FIND_ZONES_EVERY_S
-        self.totals.gpus.record(now_s, survey)
+        if depth != "power":
+            self.totals.gpus.record(now_s, survey)
+            self._count_at_s = now_s + _COUNTING_PERIOD_S
         self.totals.host.record(now_s, {zone: zone.read_j() for zone in self._zones})
         gpus = self.totals.gpus.readings(survey)
         return Reading(
