@@ -4,6 +4,7 @@ Like a real graph, a replay repeats the captured operators on the very same tens
 Python. Every wait and replay goes in a log.
 """
 
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -80,6 +81,7 @@ class Cuda:
 
     def set_sync_debug_mode(self, mode):
         if mode == "error":
+            warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=2)
             self._watcher = Graph(self).__enter__()
         else:
             self._watcher.__exit__(None, None, None)

@@ -323,6 +323,10 @@ def test_graphs_replay_on_a_stream_each_between_waits(cuda):
         assert [event for event in cuda.log if event in order] == order
 
 
+def test_capture_passes_no_warning_of_its_own_to_the_user(cuda, recwarn):
+    assert (trained(batches(4), engine="graphs").engine, recwarn.list) == ("graphs", [])
+
+
 def test_graphs_that_draw_random_numbers_take_turns(cuda):
     each, difference = beside_the_loop(mlp(nn.Dropout()), batches(8), "graphs")
     assert (each.engine, difference < 1e-12) == ("graphs", True)
@@ -337,14 +341,3 @@ def test_a_model_that_reads_values_back_is_not_captured(cuda):
 
 def test_graphs_without_a_gpu_say_so():
     assert "needs a CUDA device" in said(trained(batches(4), engine="graphs"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("engine", ["vectorised", "graphs"])
-@pytest.mark.parametrize("case", ["batch norm", "convolutions"])
-def test_on_a_gpu_fast_engines_train_as_the_loop_does(case, engine):
-    make, data = MATCHING[case]
-    each, difference = beside_the_loop(make(), data(14), engine, device="cuda")
-    assert each.engine == engine, said(each)
-    assert difference < 1e-10

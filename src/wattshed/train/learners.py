@@ -1,6 +1,7 @@
 """One device's learners: real copies of the module, whose tensors are views of flat buffers."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,9 @@ class Learners:
         # While gradients are packed: whether each slot has one.
         self.packed: list[bool] | None = None
         self.each = [self._copy(model, row) for row in range(count)]
+        if any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+            # cuDNN advises `flatten_parameters()`, which cannot hold for views of our buffers.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
 
     def _copy(self, model: nn.Module, row: int) -> Learner:
         # `.data` gives each view a version counter of its own, as a separate tensor would have.

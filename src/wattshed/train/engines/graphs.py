@@ -4,6 +4,7 @@ A replay is one launch in place of hundreds, and the streams let small kernels o
 learners share the GPU. Each graph keeps its own memory pool, since they run at the same time.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -68,7 +69,9 @@ class Graphs(Engine):
     def _check_for_waits(self, row: int) -> None:
         """Fail on `.item()` and its like here, since a capture that fails is hard to clean up."""
         mode = self.cuda.get_sync_debug_mode()
-        self.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            self.cuda.set_sync_debug_mode("error")
         try:
             self._pass(row)
         except RuntimeError as error:
