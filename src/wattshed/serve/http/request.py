@@ -47,7 +47,7 @@ class Request:
     def parse(self, head: bytes) -> None:
         # Only the head goes to the parser, which cannot stop between pipelined requests, and
         # which skips the body of any request that offers an upgrade, as `curl --http2` does.
-        parser = HttpRequestParser(self)  # type: ignore[arg-type, unused-ignore]
+        parser = HttpRequestParser(self)
         try:
             parser.feed_data(head)
         except HttpParserUpgrade:

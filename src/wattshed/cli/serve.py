@@ -1,0 +1,99 @@
+"""`wattshed serve`: the gateway for a service file, or the built-in back end for an ONNX file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from contextlib import suppress
+
+from wattshed.cli.output import note, warn
+from wattshed.cli.parsing import describe
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.text import counted
+from wattshed.model.units import format_energy
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from wattshed.serve.backend import Serving
+
+_MODEL_OPTIONS = ("name", "device", "max_batch")
+_OTHER_MODELS = (".gguf", ".safetensors", ".pt", ".pth", ".bin", ".plan", ".engine")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Serve the same traffic with less energy: an HTTP gateway for the OpenAI API and the Open\n"
+        "Inference Protocol, in front of your servers. It does not speak gRPC; only `load` does.\n"
+        "Given an ONNX file, it serves that model itself. Its first line of output is its URL."
+    )
+    parser.add_argument("file", metavar="SERVICE.toml|MODEL.onnx")
+    parser.add_argument(
+        "--listen", metavar="HOST:PORT", help="default: the file's, or 127.0.0.1:8000"
+    )
+    model = parser.add_argument_group("for an ONNX file")
+    model.add_argument("--name", help="the model's name in URLs (default: the file's)")
+    model.add_argument("--device", choices=("auto", "cpu", "cuda"), help="default: auto")
+    model.add_argument("--max-batch", type=int, metavar="ROWS", help="the most to run at once")
+    describe(
+        parser,
+        _run,
+        "wattshed serve service.toml",
+        "wattshed serve model.onnx --listen 127.0.0.1:9001",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    ending = os.path.splitext(arguments.file)[1].lower()
+    if ending == ".onnx":
+        _serve_model(arguments)
+    elif ending in _OTHER_MODELS:
+        raise BadInputError(
+            f"{arguments.file}: only ONNX models are served directly. For any other, name its "
+            "server in a service file."
+        )
+    else:
+        _serve_service(arguments)
+    return 0
+
+
+def _serve_model(arguments: argparse.Namespace) -> None:
+    from wattshed.serve.addresses import DEFAULT_LISTEN, is_loopback, parse_listen
+    from wattshed.serve.backend import serve_model
+
+    with located("--listen"):
+        host, port = DEFAULT_LISTEN if arguments.listen is None else parse_listen(arguments.listen)
+
+    def announce(serving: Serving) -> None:
+        print(serving.url, flush=True)
+        note(f"{serving.name} runs on {serving.device}, at /v2/models/{serving.name}/infer")
+        if not is_loopback(host):
+            warn("other machines can reach this model, with no key.")
+
+    given = {key: value for key in _MODEL_OPTIONS if (value := getattr(arguments, key)) is not None}
+    serve_model(arguments.file, host, port, on_listening=announce, **given)
+
+
+def _serve_service(arguments: argparse.Namespace) -> None:
+    from wattshed.serve.addresses import parse_listen
+    from wattshed.serve.gateway.program import serve_until_signalled
+    from wattshed.serve.gateway.service_file import read_service
+
+    for key in _MODEL_OPTIONS:
+        if getattr(arguments, key) is not None:
+            raise BadInputError(f"--{key.replace('_', '-')} is only for an ONNX file.")
+    with located("--listen"):
+        listen = None if arguments.listen is None else parse_listen(arguments.listen)
+    service = read_service(arguments.file, listen)
+    totals = serve_until_signalled(service, _say, lambda url: print(url, flush=True))
+    summary = f"stopped after {counted(totals.statuses.total(), 'request')}"
+    if totals.energy_j is not None:
+        summary += f" and {format_energy(totals.energy_j)} ({totals.energy_source})"
+        if totals.metered_answers:
+            summary += f", {format_energy(totals.energy_j / totals.metered_answers)} a request"
+    _say(f"{summary}.")
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):  # Replicas must still be stopped when the terminal has gone.
+        note(f"{time.strftime('%H:%M:%S')} {message}")

@@ -1,0 +1,158 @@
+"""A replica as the gateway reaches it: its address, its connections and its health."""
+
+import asyncio
+import errno
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING, Literal
+
+from wattshed.serve.addresses import Address
+from wattshed.serve.gateway.upstream import Link, Pool
+from wattshed.serve.routing.replica import Replica
+
+if TYPE_CHECKING:
+    from wattshed.serve.gateway.exchange import Exchange
+
+# "waiting" answers, but says that it is not ready, as while it loads or sleeps.
+Health = Literal["ready", "waiting", "down"]
+
+# None of these makes a server work or wake, as /metrics does to llama.cpp.
+_HEALTH_PATHS = ("/v2/health/ready", "/health", "/v1/models")
+_NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
+_READY_PERIOD_S, _UNREADY_PERIOD_S, _LEAST_PERIOD_S = 2.0, 0.25, 0.1
+_PATIENCE_S = 5.0
+_MAX_ANSWER_BYTES = 4096
+
+
+class Endpoint:
+    def __init__(
+        self,
+        replica: Replica,
+        address: Address,
+        api_key: str | None,
+        health_path: str | None,
+        on_change: Callable[["Endpoint"], None],
+    ) -> None:
+        self.replica = replica
+        self.address = address
+        self.pool = Pool(address)
+        self.own_headers = b"host: %s\r\n" % str(address).encode()
+        if api_key is not None:
+            self.own_headers += b"authorization: Bearer %s\r\n" % api_key.encode()
+        self.has_key = api_key is not None
+        self.exchanges: set[Exchange] = set()
+        self.health: Health | None = None  # None until the first check
+        self.cause = ""
+        self.draining = False
+        self.answered_at_s = 0.0
+        self.power_w: float | None = None
+        self.has_meter = False
+        self._paths = (health_path,) if health_path else _HEALTH_PATHS
+        self._path: str | None = None
+        self._path_was_given = health_path is not None
+        self._may_sleep = True
+        self._on_change = on_change
+        self._due = asyncio.Event()
+        self._watcher = asyncio.create_task(self._watch())
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.draining else self.health or "waiting"
+
+    def set_draining(self, draining: bool) -> None:
+        self.draining = draining
+        self._on_change(self)
+
+    def check_soon(self) -> None:
+        self._due.set()
+
+    def refused(self, error: OSError) -> None:
+        self._set("down", _cause(error))
+        self.check_soon()
+
+    def close(self) -> None:
+        self._watcher.cancel()
+        self.pool.distrust()
+
+    def _set(self, health: Health, cause: str = "") -> None:
+        if health == "down":  # What comes back may be another program.
+            self._path, self._may_sleep = None, True
+        if health != self.health:
+            self.health, self.cause = health, cause
+            self._on_change(self)
+
+    async def _watch(self) -> None:
+        while True:
+            self._due.clear()
+            began_s = monotonic()
+            try:
+                self._set(*await self._check())
+            except OSError as error:
+                # One that is too busy for a check, but goes on answering, is well.
+                if not is_our_fault(error) and self.answered_at_s < began_s:
+                    self._set("down", _cause(error))
+            await asyncio.sleep(_LEAST_PERIOD_S)
+            with suppress(TimeoutError):
+                period_s = _READY_PERIOD_S if self.health == "ready" else _UNREADY_PERIOD_S
+                async with asyncio.timeout(period_s - _LEAST_PERIOD_S):
+                    await self._due.wait()
+
+    async def _check(self) -> tuple[Health, str]:
+        for path in (self._path,) if self._path else self._paths:
+            status, _ = await self._get(path)
+            if status not in _NO_SUCH_ROUTE:
+                break
+        self._path = path
+        # A server with none of the usual routes is taken to be ready when it answers at all.
+        if status >= 400 and (self._path_was_given or status not in _NO_SUCH_ROUTE):
+            return "waiting", f"{path} answers {status}"
+        if self._may_sleep and path == "/health":
+            # A sleeping vLLM says that it is healthy, and crashes on the next request.
+            status, body = await self._get("/is_sleeping")
+            self._may_sleep = status == 200 and b"is_sleeping" in body
+            if self._may_sleep and re.search(rb'"is_sleeping"\s*:\s*true', body):
+                return "waiting", "it is asleep"
+        return "ready", ""
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        link, answer = await self.pool.connect(once=True), _Answer()
+        head = b"GET %s HTTP/1.1\r\n%sconnection: close\r\n\r\n" % (path.encode(), self.own_headers)
+        try:
+            link.send(answer, head, b"")
+            async with asyncio.timeout(_PATIENCE_S):
+                await answer.ended.wait()
+        finally:
+            link.close()
+        if answer.broken:
+            raise ConnectionError(f"it {answer.broken}")
+        return link.status, answer.body
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.body = b""
+        self.broken = ""
+        self.ended = asyncio.Event()
+
+    def on_response(self, link: Link, data: bytes, done: bool) -> None:
+        self.body += data[: _MAX_ANSWER_BYTES - len(self.body)]
+        if done:
+            self.ended.set()
+
+    def on_broken(self, cause: str) -> None:
+        self.broken = cause
+        self.ended.set()
+
+
+def is_our_fault(error: OSError) -> bool:
+    """Whether this machine ran out of descriptors, memory or ports."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+
+
+def _cause(error: OSError) -> str:
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return error.strerror or str(error) or "it does not answer"

@@ -1,0 +1,208 @@
+"""One request's trip to a replica and back. Once any of it is sent, it is never sent again."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from wattshed.serve.gateway.endpoint import Endpoint, is_our_fault
+from wattshed.serve.gateway.upstream import HOP_BY_HOP, Link
+from wattshed.serve.http.connection import RETRY
+from wattshed.serve.http.request import Request, error_body
+from wattshed.serve.sse import EventParser, EventTooLargeError
+
+if TYPE_CHECKING:
+    from wattshed.serve.gateway.dispatch import Dispatcher
+
+CLIENT_LEFT = 499  # nginx's code for it, which only metrics ever show
+
+_NOT_PASSED_ON = HOP_BY_HOP | {b"host", b"expect", b"http2-settings"}
+_NOT_PASSED_ON_WITH_KEY = _NOT_PASSED_ON | {b"authorization"}
+# A response up to this size is passed on only when whole, so that one cut short can be a 502.
+_HELD_BYTES = 1 << 20
+
+
+class Exchange:
+    """What is not `load`, such as a list of models, takes no capacity and teaches nothing."""
+
+    on_whole: Callable[[int, bytes, bytes], None] | None = None  # the status, headers and body
+    endpoint: Endpoint | None = None
+    active_at_s = 0.0
+    _link: Link | None = None
+    _connecting: asyncio.Task[None] | None = None
+    _held = b""
+    _events: EventParser | None = None
+    _tail = b"\n\n"
+    _tokens = 0
+    _token_at_s = 0.0
+    _among = 0
+    _sent_at_s = 0.0
+    _behind = False  # the client is, so the replica is not being read
+    _timed = True  # false once the client has held the replica back
+
+    def __init__(self, dispatcher: Dispatcher, request: Request, load: bool) -> None:
+        self._dispatcher = dispatcher
+        self.request = request
+        self.load = load
+        self.arrived_at_s = monotonic()
+        request.on_gone = self._on_gone
+
+    def start(self, endpoint: Endpoint, now_s: float) -> None:
+        self.endpoint = endpoint
+        self.active_at_s = self._sent_at_s = now_s
+        self._among = endpoint.replica.in_flight
+        endpoint.exchanges.add(self)
+        if (link := endpoint.pool.take(now_s)) is not None:
+            self._send(endpoint, link)
+        else:
+            self._connecting = asyncio.create_task(self._connect(endpoint))
+
+    def fail(self, status: int, message: str) -> None:
+        request = self.request
+        if self._events is not None and self._tail.endswith((b"\n\n", b"\n\r\n")):
+            request.write(b"data: %s\n\n" % error_body(request.path, status, message))
+        request.fail(status, message, RETRY if status == 503 else b"")
+        self._finish(status, monotonic())
+
+    def is_silent_since(self, since_s: float) -> bool:
+        return self.active_at_s < since_s and not self._behind
+
+    def on_response(self, link: Link, data: bytes, done: bool) -> None:
+        endpoint, request = self.endpoint, self.request
+        assert endpoint is not None
+        self.active_at_s = endpoint.answered_at_s = now_s = monotonic()
+        if request.begun:
+            request.write(data)
+        elif not (done or link.is_event_stream) and 0 < (link.length or 0) <= _HELD_BYTES:
+            self._held += data
+            return
+        else:
+            data = self._begin(link, self._held + data, done)
+        if self._events is not None and data:
+            self._count_tokens(endpoint, self._events, data, now_s)
+        if done:
+            self._link = None
+            if self._behind and not link.transport.is_closing():
+                link.transport.resume_reading()
+            request.end()
+            self._learn(endpoint, link.status, now_s)
+            self._finish(link.status, now_s)
+
+    def on_broken(self, cause: str) -> None:
+        if self.endpoint is not None:
+            self.endpoint.check_soon()
+        self.fail(502, f"The replica {cause}. The request may have run, so it was not sent again.")
+
+    async def _connect(self, endpoint: Endpoint) -> None:
+        try:
+            link = await endpoint.pool.connect()
+        except OSError as error:
+            self._connecting = None
+            if is_our_fault(error):
+                self.fail(503, "The gateway has run out of connections.")
+            else:
+                endpoint.refused(error)
+                self._let_go(monotonic())
+                self._dispatcher.try_again(self)
+        else:
+            self._connecting = None
+            self._send(endpoint, link)
+
+    def _send(self, endpoint: Endpoint, link: Link) -> None:
+        request = self.request
+        keyed = endpoint.has_key or self._dispatcher.service.api_key is not None
+        dropped = _NOT_PASSED_ON_WITH_KEY if keyed else _NOT_PASSED_ON
+        if (named := request.headers.get(b"connection", b"keep-alive")) != b"keep-alive":
+            dropped = dropped | set(named.lower().replace(b",", b" ").split())
+        lines = [b"%s: %s\r\n" % pair for pair in request.headers.items() if pair[0] not in dropped]
+        if self.load or request.body:
+            lines.append(b"content-length: %d\r\n" % len(request.body))
+        start = request.method, request.target, endpoint.own_headers, b"".join(lines)
+        self._link = link
+        link.send(self, b"%s %s HTTP/1.1\r\n%s%s\r\n" % start, request.body)
+
+    def _begin(self, link: Link, data: bytes, done: bool) -> bytes:
+        self._held = b""
+        length = link.length
+        if done and self.request.method != b"HEAD":
+            length = len(data)
+            if self.on_whole is not None:
+                self.on_whole(link.status, link.headers, data)
+        elif not done:
+            self.request.on_pressure = self._on_pressure
+        if link.is_event_stream and b"content-encoding" not in link.headers.lower():
+            self._events = EventParser()
+        self.request.begin(link.status, link.headers, length, data)
+        return data
+
+    def _count_tokens(
+        self, endpoint: Endpoint, events: EventParser, data: bytes, now_s: float
+    ) -> None:
+        """An event counts as a token. Its JSON is not read, which would double the cost."""
+        self._tail = data if len(data) > 2 else self._tail[-2:] + data
+        try:
+            found = events.feed(data)
+        except EventTooLargeError:
+            self._events = None
+            return
+        count = len(found) - found.count(b"[DONE]")
+        if not count or not self.load:
+            return
+        totals, replica = self._dispatcher.totals, endpoint.replica
+        if not self._tokens:
+            totals.ttft.observe(now_s - self.arrived_at_s)
+            replica.saw_first_token(now_s - self._sent_at_s, self._among)
+        elif self._timed:
+            totals.itl.observe(now_s - self._token_at_s)
+            replica.saw_gap(now_s - self._token_at_s)
+        self._tokens += count
+        self._token_at_s = now_s
+        totals.tokens += count
+        replica.did_work(count)
+
+    def _learn(self, endpoint: Endpoint, status: int, now_s: float) -> None:
+        if not self.load:
+            return
+        if status < 300:
+            totals = self._dispatcher.totals
+            totals.latency.observe(now_s - self.arrived_at_s)
+            totals.metered_answers += endpoint.has_meter
+            if self._timed:
+                endpoint.replica.saw_answer(now_s - self._sent_at_s, self._among)
+            if not self._tokens:
+                endpoint.replica.did_work(1)
+        elif status in (429, 503):
+            endpoint.replica.saw_overload(self._among)
+        if status >= 500:  # One client's bad input can cause this, so only a check may condemn it.
+            endpoint.check_soon()
+
+    def _on_pressure(self, behind: bool) -> None:
+        if self._link is None or self._link.transport.is_closing() or behind == self._behind:
+            return
+        self._behind, self._timed, self.active_at_s = behind, False, monotonic()
+        if behind:
+            self._link.transport.pause_reading()
+        else:
+            self._link.transport.resume_reading()
+
+    def _on_gone(self) -> None:
+        self._finish(CLIENT_LEFT, monotonic())
+
+    def _finish(self, status: int, now_s: float) -> None:
+        if self._link is not None:
+            self._link.close()
+            self._link = None
+        if self._connecting is not None:
+            self._connecting.cancel()
+            self._connecting = None
+        self._let_go(now_s)
+        self._dispatcher.finished(self, status)
+
+    def _let_go(self, now_s: float) -> None:
+        endpoint, self.endpoint = self.endpoint, None
+        if endpoint is not None:
+            endpoint.exchanges.discard(self)
+            if self.load:
+                endpoint.replica.leave(now_s)

@@ -1,0 +1,139 @@
+"""Replicas that are already running: the file's list of them, and their GPUs' meters."""
+
+import asyncio
+import os
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from time import monotonic
+
+from wattshed.hardware.visible import named_gpus
+from wattshed.metering.link import MeterLink
+from wattshed.metering.tally import GpuTally
+from wattshed.model.energy import known_sum
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.readings import GpuReading, Reading
+from wattshed.serve.gateway.dispatch import Dispatcher, Say
+from wattshed.serve.gateway.endpoint import Endpoint
+from wattshed.serve.gateway.service_file import Listed, Service, read_service
+
+_PERIOD_S = 1.0
+_FIRST_READING_S, _READING_S = 60.0, 5.0
+
+
+class ListedReplicas:
+    scaler = None
+
+    def __init__(self, dispatcher: Dispatcher, say: Say) -> None:
+        self._dispatcher = dispatcher
+        self._say = say
+        self._members: dict[Listed, Endpoint] = {}
+        self._gpu_ids: dict[Endpoint, list[str]] = {}  # also of those that are draining
+        self._version = _version_of(dispatcher.service.path)
+        self._meter: tuple[tempfile.TemporaryDirectory[str], MeterLink] | None = None
+        self._reading: Reading | None = None
+
+    async def prepare(self) -> None:
+        await self._apply(self._dispatcher.service)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        while not stop.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _PERIOD_S)
+            await self._follow_file()
+            for endpoint in [e for e in self._gpu_ids if e.draining and not e.exchanges]:
+                self._say(f"{endpoint.replica.name} has drained, and can be stopped.")
+                self._dispatcher.remove(endpoint)
+                del self._gpu_ids[endpoint]
+            if any(self._gpu_ids.values()):
+                await self._read_meter(_READING_S)
+
+    async def close(self, hurry: asyncio.Event) -> None:
+        if self._meter is not None:
+            self._meter[1].close()
+            self._meter[0].cleanup()
+
+    async def _follow_file(self) -> None:
+        running = self._dispatcher.service
+        if (version := _version_of(running.path)) == self._version:
+            return
+        self._version = version
+        try:
+            service = read_service(running.path, running.listen)
+            if service._replace(listed=()) != running._replace(listed=()):
+                self._say(
+                    f"{running.path} has changed. Only [[replica]] changes without a restart."
+                )
+            if service.listed:
+                await self._apply(service)
+        except BadInputError as error:
+            self._say(f"{error} The replicas stay as they were.")
+
+    async def _apply(self, service: Service) -> None:
+        if any(listed.devices for listed in service.listed) and self._reading is None:
+            await self._read_meter(_FIRST_READING_S)
+        gpus = {}
+        for number, listed in enumerate(service.listed, start=1):
+            with located(f"{service.path}: replica {number}: devices"):
+                gpus[listed] = self._gpus_of(listed)
+        for listed in self._members.keys() - gpus.keys():
+            self._members.pop(listed).set_draining(True)
+        users = Counter(gpu.id for own in gpus.values() for gpu in own)
+        for listed, own in gpus.items():
+            if listed in self._members:
+                continue
+            # The watts of a GPU that replicas share say nothing about any one of them.
+            alone = all(users[gpu.id] == 1 and not gpu.apportioned for gpu in own)
+            sensed = bool(own) and all(gpu.energy_j is not None for gpu in own)
+            types = tuple(sorted(gpu.name for gpu in own))
+            endpoint = self._dispatcher.add(str(listed.address), listed, types, alone and sensed)
+            endpoint.has_meter = sensed
+            self._members[listed], self._gpu_ids[endpoint] = endpoint, [gpu.id for gpu in own]
+
+    def _gpus_of(self, listed: Listed) -> list[GpuReading]:
+        if not listed.devices:
+            return []
+        if self._reading is None or not self._reading.gpus:
+            fault = self._reading and self._reading.driver_fault
+            self._say(f"{listed.address} is not metered: {fault or 'this machine shows no GPU.'}")
+            return []
+        try:
+            return named_gpus(self._reading.gpus, listed.devices)
+        except BadInputError as error:
+            raise BadInputError(str(error).replace(", cpu.", ".")) from None
+
+    async def _read_meter(self, timeout_s: float) -> None:
+        # A meter process, because a card that hangs or crashes must not take the gateway along.
+        if self._meter is None:
+            folder = tempfile.TemporaryDirectory(prefix="wattshed-", ignore_cleanup_errors=True)
+            self._meter = folder, MeterLink(folder.name)
+        reading = await asyncio.to_thread(self._meter[1].read, True, timeout_s)
+        if reading is not None:
+            last, self._reading = self._reading, reading
+            if last is not None:
+                self._account(last, reading)
+
+    def _account(self, last: Reading, reading: Reading) -> None:
+        seconds = reading.uptime_s - last.uptime_s
+        tallies = {gpu_id: GpuTally() for ids in self._gpu_ids.values() for gpu_id in ids}
+        for gpu in (*last.gpus, *reading.gpus):
+            if gpu.id in tallies:
+                tallies[gpu.id].add(gpu)
+        used = {gpu_id: tally.result(seconds) for gpu_id, tally in tallies.items()}
+        for energy_j, source in used.values():
+            if energy_j is not None:
+                self._dispatcher.totals.add_energy(energy_j, source)
+        for endpoint, ids in self._gpu_ids.items():
+            energy_j = known_sum(used[gpu_id][0] for gpu_id in ids)
+            endpoint.power_w = None if energy_j is None else energy_j / seconds
+            # A server that is down or loading is not idle.
+            if endpoint.power_w is not None and endpoint.health == "ready":
+                endpoint.replica.saw_power(monotonic(), endpoint.power_w)
+
+
+def _version_of(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_ino, status.st_mtime_ns, status.st_size) if os.path.isfile(path) else None

@@ -1,0 +1,230 @@
+"""Replicas that are jobs: started when traffic calls for them, drained and stopped when not."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from wattshed.model.energy import known_sum, weakest
+from wattshed.model.errors import WattshedError
+from wattshed.model.units import format_duration
+from wattshed.serve.addresses import parse_listen
+from wattshed.serve.gateway.dispatch import Dispatcher, Say
+from wattshed.serve.gateway.endpoint import Endpoint
+from wattshed.serve.gateway.jobs import ServiceJobs, View
+from wattshed.serve.gateway.service_file import Listed, Managed
+from wattshed.serve.routing.scaling import Scaler
+
+_PERIOD_S, _CHANGING_PERIOD_S = 1.0, 0.2
+_LONGEST_BACKOFF_S = 60.0
+_FAILURES_BEFORE_REFUSING = 2
+_SAY_WAITING_AFTER_S = 3.0
+
+
+@dataclass
+class _Member:
+    job: int
+    submitted_at_s: float | None  # None once its start has been timed, or if it was adopted
+    energy_j: float = 0.0
+    endpoint: Endpoint | None = None
+    unready_since_s: float | None = None  # while it runs
+    leaving: bool = False
+    cancelled: bool = False
+    said_waiting: bool = False
+
+    @property
+    def is_ready(self) -> bool:
+        return self.endpoint is not None and self.endpoint.health == "ready"
+
+    def set_leaving(self, leaving: bool) -> None:
+        self.leaving = leaving
+        if self.endpoint is not None:
+            self.endpoint.set_draining(leaving)
+
+
+class ManagedReplicas:
+    """One task alone starts and stops jobs, so however many requests wake it, one job starts."""
+
+    def __init__(self, dispatcher: Dispatcher, managed: Managed, say: Say) -> None:
+        self.scaler = Scaler(managed.least, managed.most, managed.idle_timeout_s)
+        self._dispatcher = dispatcher
+        self._managed = managed
+        self._say = say
+        self._jobs = ServiceJobs(dispatcher.service.path, managed)
+        self._members: dict[int, _Member] = {}
+        self._woken = asyncio.Event()
+        self._in_doubt = True  # whether the queue may hold jobs of ours that we do not know
+        self._has_run = False
+        self._failures = 0
+        self._retry_at_s = self._observed_at_s = self._metered_at_s = 0.0
+        dispatcher.on_no_replica = self._wake
+
+    async def prepare(self) -> None:
+        await asyncio.to_thread(self._jobs.check)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        self._has_run = True
+        while not stop.is_set():
+            self._woken.clear()
+            try:
+                await self._look()
+                self._observe(monotonic())
+                await self._reconcile()
+            except (WattshedError, OSError) as error:
+                self._in_doubt = True
+                self._failed(f"the queue: {error}")
+                await asyncio.sleep(_PERIOD_S)
+            changing = any(each.leaving or not each.is_ready for each in self._members.values())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CHANGING_PERIOD_S if changing else _PERIOD_S):
+                    await self._woken.wait()
+
+    async def close(self, hurry: asyncio.Event) -> None:
+        """Cancel every job, and unless in a hurry wait for them to end."""
+        try:
+            while self._has_run and (ids := await asyncio.to_thread(self._jobs.cancel_all)):
+                if hurry.is_set():
+                    self._say(f"job {ids[0]} is cancelled, and has yet to end.")
+                    break
+                await asyncio.sleep(_CHANGING_PERIOD_S)
+        finally:
+            self._jobs.close()
+
+    def _wake(self) -> None:
+        self.scaler.need(monotonic(), 1)
+        if all(member.leaving for member in self._members.values()):
+            self._woken.set()
+
+    async def _look(self) -> None:
+        if self._in_doubt:
+            await self._adopt()
+        if not self._members:
+            return
+        views, devices = await asyncio.to_thread(self._jobs.look, list(self._members))
+        now_s, by_id = monotonic(), {device["id"]: device for device in devices}
+        is_due = now_s >= self._metered_at_s + 0.9 * _PERIOD_S
+        self._metered_at_s = now_s if is_due else self._metered_at_s
+        for view in views:
+            member = self._members[view["id"]]
+            own = [by_id[each] for each in view["devices"] or () if each in by_id]
+            self._count_energy(member, view)
+            if view["ended_at"] is not None:
+                self._ended(member, view)
+                continue
+            self._follow(member, view, own, now_s)
+            if member.endpoint is not None and is_due:
+                power_w = member.endpoint.power_w = known_sum(each["power_w"] for each in own)
+                if power_w is not None and member.is_ready:
+                    member.endpoint.replica.saw_power(now_s, power_w)
+
+    async def _adopt(self) -> None:
+        current, outdated = await asyncio.to_thread(self._jobs.find)
+        await asyncio.to_thread(self._jobs.cancel, [view["id"] for view in outdated])
+        for view in outdated:
+            self._say(f"job {view['id']} is from an earlier service file, and is cancelled.")
+        for job in self._members.keys() - {view["id"] for view in current}:
+            self._disconnect(self._members.pop(job))
+        for view in current:
+            if view["id"] not in self._members:
+                self._members[view["id"]] = _Member(view["id"], None, view["energy_j"] or 0.0)
+                self.scaler.need(monotonic(), len(self._members))
+                self._say(f"job {view['id']} was left by an earlier gateway, and is adopted.")
+        self._in_doubt = False
+
+    def _follow(self, member: _Member, view: View, devices: list[View], now_s: float) -> None:
+        address = parse_listen(view["address"]) if view.get("address") else None
+        if member.endpoint is not None and member.endpoint.address != address:
+            self._disconnect(member)
+        if member.endpoint is None and address is not None and not member.leaving:
+            types = tuple(sorted(device["type"] for device in devices))
+            metered = bool(devices) and all(each["power_w"] is not None for each in devices)
+            name = f"job {member.job}"
+            member.endpoint = self._dispatcher.add(name, Listed(address), types, metered)
+            member.endpoint.has_meter = True
+        if member.is_ready:
+            if member.submitted_at_s is not None:
+                self.scaler.startup_s = now_s - member.submitted_at_s
+                self._failures = 0
+            member.submitted_at_s = member.unready_since_s = None
+        elif view["state"] != "queued":
+            member.unready_since_s = member.unready_since_s or now_s
+            timeout_s = self._managed.startup_timeout_s
+            if now_s > member.unready_since_s + timeout_s and not member.leaving:
+                member.set_leaving(True)
+                self._disconnect(member)
+                self._failed(f"job {member.job} was not ready in {format_duration(timeout_s)}.")
+        elif now_s > (member.submitted_at_s or now_s) + _SAY_WAITING_AFTER_S:
+            if not member.said_waiting:
+                self._say(f"job {member.job} is queued. See: wattshed explain {member.job}")
+            member.said_waiting = True
+
+    def _count_energy(self, member: _Member, view: View) -> None:
+        if (view["energy_j"] or 0.0) > member.energy_j:
+            source = weakest((view["energy_source"] or {}).values())
+            self._dispatcher.totals.add_energy(view["energy_j"] - member.energy_j, source)
+            member.energy_j = view["energy_j"]
+
+    def _ended(self, member: _Member, view: View) -> None:
+        self._disconnect(self._members.pop(member.job))
+        if member.leaving:
+            self._say(f"job {member.job} has stopped, and its devices are free.")
+        else:
+            job = member.job
+            self._failed(f"job {job} ended by itself ({view['state']}). See: wattshed logs {job}")
+
+    def _disconnect(self, member: _Member) -> None:
+        if member.endpoint is not None:
+            self._dispatcher.remove(member.endpoint)
+            member.endpoint = None
+
+    def _failed(self, message: str) -> None:
+        self._say(message)
+        self._failures = min(self._failures + 1, 30)
+        self._retry_at_s = monotonic() + min(2 ** (self._failures - 2), _LONGEST_BACKOFF_S)
+        has_hope = any(not member.leaving for member in self._members.values())
+        if self._failures >= _FAILURES_BEFORE_REFUSING and not has_hope:
+            self._dispatcher.fail_waiting("The service's replicas are failing to start.")
+
+    def _observe(self, now_s: float) -> None:
+        if now_s < self._observed_at_s + 0.9 * _PERIOD_S:
+            return
+        self._observed_at_s = now_s
+        router, declined = self._dispatcher.router, self.scaler.declining
+        self.scaler.observe(
+            now_s, router.load(now_s), len(router.order), len(self._dispatcher.waiting)
+        )
+        if self.scaler.declining and not declined:
+            self._say(
+                "spare replicas are kept: traffic is too bursty for a start-up of "
+                f"{format_duration(self.scaler.startup_s)}."
+            )
+
+    async def _reconcile(self) -> None:
+        members = list(self._members.values())
+        staying = sorted((each for each in members if not each.leaving), key=self._rank)
+        for member in staying[self.scaler.wanted :]:
+            member.set_leaving(True)
+        missing = self.scaler.wanted - len(staying)
+        for member in members:
+            if missing > 0 and member.leaving and member.is_ready and not member.cancelled:
+                member.set_leaving(False)
+                missing -= 1
+        for member in members:
+            is_busy = member.endpoint is not None and member.endpoint.exchanges
+            if member.leaving and not (member.cancelled or is_busy):
+                self._disconnect(member)
+                await asyncio.to_thread(self._jobs.cancel, [member.job])
+                member.cancelled = True
+        if monotonic() >= self._retry_at_s:
+            for _ in range(min(missing, self._managed.most - len(members))):
+                view = await asyncio.to_thread(self._jobs.start)
+                self._members[view["id"]] = _Member(view["id"], monotonic())
+                self._dispatcher.totals.starts += 1
+                self._say(f"job {view['id']} is submitted as a replica.")
+
+    def _rank(self, member: _Member) -> tuple[int, int]:
+        """Those that routing fills last, or that are not ready, are the first to go."""
+        order = self._dispatcher.router.order
+        if member.endpoint is not None and member.endpoint.replica in order:
+            return order.index(member.endpoint.replica), member.job
+        return len(order), member.job

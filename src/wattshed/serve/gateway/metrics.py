@@ -1,0 +1,62 @@
+"""The gateway's /metrics. Reading them touches no replica."""
+
+from collections import Counter
+
+from wattshed.report.prometheus import Family, render
+from wattshed.serve.gateway.dispatch import Dispatcher
+from wattshed.serve.routing.scaling import Scaler
+
+_STATES = ("ready", "waiting", "down", "draining")
+
+
+def metrics(dispatcher: Dispatcher, refused: Counter[int], scaler: Scaler | None) -> bytes:
+    families: list[Family] = []
+
+    def family(name: str, meaning: str, histogram: bool = False) -> Family:
+        full = f"wattshed_serve_{name}"
+        if histogram:
+            families.append(Family(full, "histogram", meaning))
+        else:
+            families.append(
+                Family(full, "counter" if name.endswith("_total") else "gauge", meaning)
+            )
+        return families[-1]
+
+    totals, source = dispatcher.totals, dispatcher.totals.energy_source
+    requests = family("requests_total", "Requests by status. 499 is a client that left.")
+    for status, count in sorted((totals.statuses + refused).items()):
+        requests.add(count, code=status)
+    family("request_seconds", "From arrival to the end of a success.", True).add(totals.latency)
+    family("first_token_seconds", "From arrival to a stream's first event.", True).add(totals.ttft)
+    family("inter_token_seconds", "Between a stream's events.", True).add(totals.itl)
+    family("tokens_total", "Streamed events.").add(totals.tokens)
+    family("queued_requests", "Requests that wait for a replica.").add(len(dispatcher.waiting))
+    energy = family("energy_joules_total", "Of the metered replicas, busy or idle.")
+    energy.add(totals.energy_j, source=source)
+    recent = family("joules_per_request", "Over the last minute, idle replicas included.")
+    recent.add(totals.recent_request_j, source=source)
+    saving = family("estimated_saving_ratio", "Of the watts of an even spread, what packing saves.")
+    saving.add(dispatcher.router.saving)
+
+    states = Counter(endpoint.state for endpoint in dispatcher.endpoints.values())
+    replicas = family("replicas", "Replicas in each state.")
+    for state in _STATES:
+        replicas.add(states[state], state=state)
+    ready = family("replica_ready", "Whether it takes requests.")
+    given = family("replica_requests_total", "Requests given to it.")
+    in_flight = family("replica_in_flight", "Requests that it has now.")
+    capacity = family("replica_capacity", "How many at once it is thought to hold within the SLO.")
+    watts = family("replica_watts", "Of its GPUs.")
+    for replica, endpoint in dispatcher.endpoints.items():
+        ready.add(int(endpoint.state == "ready"), replica=replica.name)
+        given.add(replica.admitted, replica=replica.name)
+        in_flight.add(replica.in_flight, replica=replica.name)
+        known = replica.kind.capacity
+        capacity.add(known.limit if known.informed else None, replica=replica.name)
+        watts.add(endpoint.power_w, replica=replica.name)
+
+    if scaler is not None:
+        family("wanted_replicas", "How many managed replicas are called for.").add(scaler.wanted)
+        family("starts_total", "Jobs submitted as replicas.").add(totals.starts)
+        family("too_bursty", "Whether spares are kept because of bursts.").add(scaler.declining)
+    return render(families)

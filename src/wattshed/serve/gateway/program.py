@@ -1,0 +1,137 @@
+"""A gateway's life: start, serve, drain, and leave nothing behind."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from time import monotonic
+from typing import Any
+
+from wattshed.serve.addresses import Address, is_loopback
+from wattshed.serve.gateway.dispatch import Dispatcher, Say
+from wattshed.serve.gateway.listed import ListedReplicas
+from wattshed.serve.gateway.managed import ManagedReplicas
+from wattshed.serve.gateway.metrics import metrics
+from wattshed.serve.gateway.routes import Routes
+from wattshed.serve.gateway.service_file import Service
+from wattshed.serve.gateway.totals import Totals
+from wattshed.serve.http import Limits, Server, run, stop_signal
+from wattshed.serve.routing.router import TICK_S
+
+_FIRST_CHECKS_S = 2.0
+_SLOW_TICK_S = 0.25
+_SAY_AGAIN_S = 3600.0
+
+
+class Gateway:
+    """Make it on a running loop. `say` is given what its operator should know."""
+
+    def __init__(self, service: Service, say: Say, limits: Limits | None = None) -> None:
+        self.service = service
+        self.dispatcher = dispatcher = Dispatcher(service, say)
+        self.replicas = (
+            ManagedReplicas(dispatcher, service.managed, say)
+            if service.managed
+            else ListedReplicas(dispatcher, say)
+        )
+        routes = Routes(
+            dispatcher, lambda: metrics(dispatcher, self.server.refused, self.replicas.scaler)
+        )
+        limits = (limits or Limits())._replace(max_body_bytes=service.max_body_bytes)
+        self.server: Server = Server(
+            routes.handle, limits, routes.screen if service.api_key else None
+        )
+        self._say = say
+        self._said_at_s: dict[str, float] = {}
+
+    async def serve(self, stop: asyncio.Event, on_listening: Callable[[str], None]) -> None:
+        """Until `stop` is set. Setting it again cuts the draining short."""
+        done = asyncio.Event()
+        tasks: list[asyncio.Task[Any]] = []
+        try:
+            await self.replicas.prepare()
+            await self._await_first_checks()
+            port = await self.server.listen(*self.service.listen)
+            on_listening(f"http://{Address(self.service.listen.host, port)}")
+            self._warn()
+            tasks += map(asyncio.create_task, (self.replicas.run(done), self._keep_time(done)))
+            signalled = asyncio.create_task(stop.wait())
+            await asyncio.wait([*tasks, signalled], return_when=asyncio.FIRST_COMPLETED)
+            signalled.cancel()
+            await _unless_told_again(stop, self._drain())
+        finally:
+            done.set()
+            # Not cancelled, since a job that is being submitted must be known before it is stopped.
+            await asyncio.gather(*tasks, return_exceptions=True)
+            for endpoint in self.dispatcher.endpoints.values():
+                endpoint.close()
+            await self.replicas.close(stop)
+        for task in tasks:
+            task.result()
+
+    async def _await_first_checks(self) -> None:
+        deadline_s = monotonic() + _FIRST_CHECKS_S
+        endpoints = self.dispatcher.endpoints.values()
+        while any(each.health is None for each in endpoints) and monotonic() < deadline_s:
+            await asyncio.sleep(0.01)
+
+    async def _drain(self) -> None:
+        if busy := sum(len(each.exchanges) for each in self.dispatcher.endpoints.values()):
+            self._say(f"draining, with {busy:,} in flight. A second signal cuts them off.")
+        grace_s = self.service.drain_timeout_s
+        refusal = asyncio.get_running_loop().call_later(
+            grace_s, self.dispatcher.fail_waiting, "The gateway is stopping."
+        )
+        try:
+            await self.server.drain(grace_s + TICK_S)
+        finally:
+            refusal.cancel()
+
+    async def _keep_time(self, done: asyncio.Event) -> None:
+        dispatcher = self.dispatcher
+        checked_at_s = 0.0
+        while not done.is_set():
+            now_s = monotonic()
+            dispatcher.router.tick(now_s)
+            if now_s >= checked_at_s + _SLOW_TICK_S:
+                checked_at_s = now_s
+                dispatcher.check_times(now_s)
+                dispatcher.totals.mark(now_s)
+                advice = dispatcher.router.advice()
+                if advice and now_s >= self._said_at_s.get(advice, -_SAY_AGAIN_S) + _SAY_AGAIN_S:
+                    self._said_at_s[advice] = now_s
+                    self._say(advice)
+            await asyncio.sleep(TICK_S)
+
+    def _warn(self) -> None:
+        service = self.service
+        if not service.api_key and not is_loopback(service.listen.host):
+            self._say("warning: other machines can reach this gateway, and it has no api_key.")
+        if service.slo is None and service.policy == "least-loaded":
+            self._say('requests are spread. To pack them, give an SLO, as in slo = "p99=50ms".')
+        if service.policy != "pack":
+            return
+        if (service.managed.most if service.managed else len(service.listed)) == 1:
+            self._say("packing saves nothing with one replica.")
+        elif service.listed and not any(r.metered for r in self.dispatcher.endpoints):
+            self._say(
+                "no replica has devices of its own to meter, so they fill in the file's order."
+            )
+
+
+def serve_until_signalled(
+    service: Service, say: Say, on_listening: Callable[[str], None]
+) -> Totals:
+    async def main() -> Totals:
+        gateway = Gateway(service, say)
+        await gateway.serve(stop_signal(), on_listening)
+        return gateway.dispatcher.totals
+
+    return run(main())
+
+
+async def _unless_told_again(stop: asyncio.Event, work: Coroutine[Any, Any, None]) -> None:
+    stop.clear()
+    tasks = asyncio.create_task(work), asyncio.create_task(stop.wait())
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)

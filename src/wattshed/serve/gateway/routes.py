@@ -1,0 +1,97 @@
+"""What the gateway answers by itself, and what it passes on."""
+
+import hmac
+import re
+from collections.abc import Callable
+from functools import partial
+from urllib.parse import unquote_to_bytes
+
+from wattshed.report.prometheus import CONTENT_TYPE
+from wattshed.serve.gateway.dispatch import Dispatcher
+from wattshed.serve.gateway.exchange import Exchange
+from wattshed.serve.http.connection import RETRY
+from wattshed.serve.http.framing import RefusalError
+from wattshed.serve.http.request import Request
+
+_READS = (b"GET", b"HEAD", b"OPTIONS")
+_LIVE, _READY = (b"/v2/health/live",), (b"/health", b"/v1/health", b"/v2/health/ready")
+_CATALOGUE = re.compile(rb"/v1/models(/.*)?|/v2/?|/v2/models/[^/]+(/versions/[^/]+)?(/config)?")
+_MODEL_READY = re.compile(rb"/v2/models/.+/ready")
+# These change one server, and would reach whichever replica was next, in the middle of its work.
+_FOR_ONE_REPLICA = re.compile(
+    rb"/+(sleep|wake_up|v2/repository/models/.+/(un)?load|v2/\w+sharedmemory/.*)/*"
+)
+_MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 256, 256 << 10
+
+
+class Routes:
+    def __init__(self, dispatcher: Dispatcher, metrics: Callable[[], bytes]) -> None:
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._key = (dispatcher.service.api_key or "").encode()
+        # What replicas last said of their models, to answer with while none is running.
+        self._remembered: dict[tuple[bytes, ...], tuple[int, bytes, bytes]] = {}
+
+    def screen(self, request: Request) -> None:
+        """Check the key before the body is read, so that strangers cannot fill memory."""
+        scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key):
+            return
+        is_probe = request.method in _READS and request.path in _LIVE + _READY
+        if not is_probe or request.headers.keys() & {b"content-length", b"transfer-encoding"}:
+            raise RefusalError(401, "This needs the API key, as Authorization: Bearer KEY.")
+
+    def handle(self, request: Request) -> None:
+        path = request.path
+        if request.method in _READS:
+            self._read(request)
+        elif _FOR_ONE_REPLICA.fullmatch(unquote_to_bytes(path) if b"%" in path else path):
+            request.fail(403, "This would change one replica only. Send it to that replica.")
+        elif request.method in (b"CONNECT", b"TRACE"):
+            request.fail(405, "The gateway does not pass this method on.")
+        else:
+            self._dispatcher.submit(Exchange(self._dispatcher, request, load=True))
+
+    def _read(self, request: Request) -> None:
+        """Nothing here counts as load, so polling keeps no replica running."""
+        dispatcher, path = self._dispatcher, request.path
+        can_start = dispatcher.on_no_replica is not None
+        available = can_start or bool(dispatcher.router.order)
+        if path == b"/metrics":
+            request.respond(200, self._metrics(), CONTENT_TYPE.encode())
+        elif path in _LIVE or (path in _READY and available):
+            request.respond(200, b'{"live": true}' if path in _LIVE else b'{"ready": true}')
+        elif dispatcher.router.order:
+            self._pass_on(request)
+        elif can_start and _MODEL_READY.fullmatch(path):
+            request.respond(200, b'{"ready": true}')
+        elif can_start and request.method == b"GET" and _CATALOGUE.fullmatch(path):
+            # A client cannot send its first request without a model's name or shapes.
+            if (answer := self._remembered.get(_question(request))) is None:
+                self._pass_on(request)
+            else:
+                request.begin(answer[0], answer[1], len(answer[2]), answer[2])
+                request.end()
+        else:
+            request.fail(503, "No replica is ready.", RETRY)
+
+    def _pass_on(self, request: Request) -> None:
+        exchange = Exchange(self._dispatcher, request, load=False)
+        if request.method == b"GET" and _CATALOGUE.fullmatch(request.path):
+            exchange.on_whole = partial(self._remember, _question(request))
+        self._dispatcher.submit(exchange)
+
+    def _remember(
+        self, question: tuple[bytes, ...], status: int, headers: bytes, body: bytes
+    ) -> None:
+        if status < 500 and len(body) <= _MAX_REMEMBERED_BYTES:
+            self._remembered.pop(question, None)
+            self._remembered[question] = status, headers, body
+            if len(self._remembered) > _MAX_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+
+
+def _question(request: Request) -> tuple[bytes, ...]:
+    """An answer is repeated only to a client with the same credentials."""
+    names = (b"authorization", b"x-api-key", b"cookie", b"accept-encoding")
+    return request.target, *(request.headers.get(name, b"") for name in names)

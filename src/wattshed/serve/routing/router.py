@@ -1,0 +1,182 @@
+"""The choice of a replica for each request."""
+
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+from wattshed.serve.load.result import ReplicaCurve
+from wattshed.serve.routing.kind import Kind
+from wattshed.serve.routing.packing import cheapest_order, estimated_saving
+from wattshed.serve.routing.replica import Replica
+from wattshed.serve.slo import Slo
+
+Policy = Literal["pack", "round-robin", "least-loaded"]
+TICK_S = 0.1
+
+_REORDER_EVERY_S = 5.0  # long enough for a meter to see the last order at work
+_TRIAL_S, _FIRST_TRIAL_S, _TRIAL_EVERY_S = 4.0, 15.0, 900.0
+_NO_SAVING = 0.03
+_ENOUGH_REQUESTS = 100
+
+
+class Load(NamedTuple):
+    """What was asked of the replicas over a stretch of time."""
+
+    replicas: float  # how many of them it would fill
+    certain: bool  # false while their capacity is only a lower bound
+    overflowed: bool  # many requests found every replica full
+
+
+class Router:
+    """Call `tick` every TICK_S while there is traffic."""
+
+    def __init__(self, policy: Policy, slo: Slo | None, max_in_flight: int) -> None:
+        self.policy = policy
+        self.order: list[Replica] = []  # those that are ready; `pack` fills them from the front
+        self.rate = 0.0  # of work, lately
+        self.saving: float | None = None  # an estimate, against an even spread
+        self._slo = slo
+        self._max_in_flight = max_in_flight
+        self._kinds: dict[Hashable, Kind] = {}
+        self._replicas: list[Replica] = []
+        self._turn = 0
+        self._spreading = False
+        self._trial_at_s: float | None = None
+        self._reordered: tuple[float, dict[Replica, float]] | None = None
+        self._loaded: tuple[float, dict[Replica, float]] = (0.0, {})
+        self._admitted = self._overflowed = 0
+
+    def add(
+        self,
+        name: str,
+        kind: Hashable,
+        metered: bool = False,
+        measured: tuple[ReplicaCurve, bool] | None = None,
+    ) -> Replica:
+        """A replica that is not yet ready. `measured` is what `Kind.learn_from` takes."""
+        if kind not in self._kinds:
+            self._kinds[kind] = Kind(self._slo, self._max_in_flight)
+            if measured is not None:
+                self._kinds[kind].learn_from(*measured)
+        self._replicas.append(Replica(name, self._kinds[kind], metered))
+        return self._replicas[-1]
+
+    def remove(self, replica: Replica) -> None:
+        self.set_ready(replica, False)
+        self._replicas.remove(replica)
+
+    def set_ready(self, replica: Replica, ready: bool) -> None:
+        if ready and replica not in self.order:
+            self.order.append(replica)
+            if not any(each.admitted for each in self.order):
+                self.order.sort(key=self._replicas.index)
+        elif not ready and replica in self.order:
+            self.order.remove(replica)
+
+    def admit(self, now_s: float) -> Replica | None:
+        """Give a request its replica, which it must `leave`. None if it has to wait."""
+        if self.policy == "pack" and not self._spreading:
+            replica = self._packed()
+        elif self.policy == "least-loaded":
+            replica = self._least_loaded()
+        else:
+            replica = self._next_in_turn()
+        if replica is not None:
+            self._admitted += 1
+            self._overflowed += replica.in_flight >= replica.kind.capacity.limit
+            replica.admit(now_s)
+        return replica
+
+    def tick(self, now_s: float) -> None:
+        for kind in {replica.kind for replica in self._replicas}:
+            kind.review(now_s)
+        if self._trial_at_s is not None:
+            self._spreading &= now_s < self._trial_at_s - _TRIAL_EVERY_S + _TRIAL_S
+        if self._reordered is None or now_s >= self._reordered[0] + _REORDER_EVERY_S:
+            self._reorder(now_s)
+
+    def load(self, now_s: float) -> Load:
+        """Since the last call."""
+        then_s, before = self._loaded
+        held_s = {replica: replica.held_s(now_s) for replica in self._replicas}
+        filled_s = sum(
+            (seconds - before.get(replica, 0.0)) / replica.kind.capacity.limit
+            for replica, seconds in held_s.items()
+        )
+        overflowed = self._overflowed > max(0.05 * self._admitted, 1)
+        self._loaded, self._admitted, self._overflowed = (now_s, held_s), 0, 0
+        certain = any(replica.kind.capacity.bounded for replica in self.order)
+        return Load(filled_s / max(now_s - then_s, 1e-3), certain, overflowed)
+
+    def advice(self) -> str | None:
+        """Why packing is doing no good, if it is not."""
+        if self.policy != "pack":
+            return None
+        for replica in self.order:
+            if bound := replica.kind.capacity.hopeless_bound:
+                return f"{replica.name} misses {bound} even with one request at a time."
+        answered = sum(replica.admitted - replica.in_flight for replica in self.order)
+        if answered > _ENOUGH_REQUESTS and not any(r.kind.capacity.informed for r in self.order):
+            return "no answer so far can be judged by the SLO, so requests are being spread."
+        if self.saving is None or self.saving > _NO_SAVING:
+            return None
+        if sum(replica.kind.peak_rate for replica in self.order[:-1]) < self.rate:
+            return "packing saves nothing at this load, which needs every replica."
+        return (
+            "packing saves nothing here: these replicas draw power in proportion to their load. "
+            'policy = "least-loaded" would answer sooner for the same energy.'
+        )
+
+    def _packed(self) -> Replica | None:
+        for replica in self.order:
+            if replica.in_flight < replica.kind.capacity.limit:
+                return replica
+        return min(
+            (replica for replica in self.order if replica.in_flight < self._max_in_flight),
+            key=lambda replica: (replica.in_flight + 1) / replica.kind.capacity.limit,
+            default=None,
+        )
+
+    def _next_in_turn(self) -> Replica | None:
+        for _ in self.order:
+            self._turn += 1
+            replica = self.order[self._turn % len(self.order)]
+            # A trial of spreading must not swamp the slowest replica.
+            most = replica.kind.capacity.limit if self._spreading else self._max_in_flight
+            if replica.in_flight < most:
+                return replica
+        return self._packed() if self._spreading else None
+
+    def _least_loaded(self) -> Replica | None:
+        if not self.order:
+            return None
+        self._turn += 1
+        start = self._turn % len(self.order)
+        replica = min(self.order[start:] + self.order[:start], key=lambda each: each.in_flight)
+        return replica if replica.in_flight < self._max_in_flight else None
+
+    def _reorder(self, now_s: float) -> None:
+        work = {replica: replica.work for replica in self._replicas}
+        last, self._reordered = self._reordered, (now_s, work)
+        if last is None:
+            return
+        done = sum(units - last[1].get(replica, 0.0) for replica, units in work.items())
+        self.rate = done / (now_s - last[0])
+        self.saving = None
+        if self.policy != "pack" or len(self.order) < 2 or not self.rate:
+            return
+        self.order = cheapest_order(self.order, self.rate)
+        self.saving = estimated_saving(self.order, self.rate)
+        self._consider_trial(now_s)
+
+    def _consider_trial(self, now_s: float) -> None:
+        """Packing never shows what spreading would cost, so now and then it is measured."""
+        if self._trial_at_s is None:
+            self._trial_at_s = now_s + _FIRST_TRIAL_S
+        share = self.rate / len(self.order)
+        if (
+            now_s >= self._trial_at_s
+            and share >= 1  # Below that, a meter sees single requests and no rate.
+            and all(replica.metered for replica in self.order)
+            and not all(replica.kind.power.covers(share) for replica in self.order)
+        ):
+            self._spreading, self._trial_at_s = True, now_s + _TRIAL_EVERY_S
