@@ -5,6 +5,7 @@ import sys
 
 from wattshed.model.errors import WattshedError
 from wattshed.model.text import printable
+from wattshed.serve.addresses import parse_listen
 from wattshed.serve.backend import MAX_BATCH, serve_model
 
 
@@ -16,14 +17,10 @@ def main() -> int:
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument("--max-batch", type=int, default=MAX_BATCH, metavar="ROWS")
     given = parser.parse_args()
-    host, _, port = given.listen.rpartition(":")
-    if not (port.isdecimal() and int(port[:6]) < 65536):
-        parser.error("--listen takes HOST:PORT, such as 127.0.0.1:8000")
     try:
         serve_model(
             given.model,
-            host.strip("[]") or "127.0.0.1",
-            int(port),
+            *parse_listen(given.listen),
             name=given.name,
             device=given.device,
             max_batch=given.max_batch,

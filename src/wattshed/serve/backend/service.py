@@ -9,6 +9,7 @@ import numpy as np
 
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import quoted
+from wattshed.serve.addresses import Address
 from wattshed.serve.backend.messages import MAX_BODY_BYTES
 from wattshed.serve.backend.model import Device, OnnxModel
 from wattshed.serve.backend.routes import Routes
@@ -56,7 +57,7 @@ def serve_model(
         server = Server(routes.handle, Limits(max_body_bytes=MAX_BODY_BYTES))
         try:
             bound = await server.listen(host, port)
-            url = f"http://[{host}]:{bound}" if ":" in host else f"http://{host}:{bound}"
+            url = f"http://{Address(host, bound)}"
             on_listening(
                 Serving(url, model_name, "cuda" if model.on_gpu else "cpu", routes.max_batch)
             )

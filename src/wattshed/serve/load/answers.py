@@ -148,7 +148,7 @@ def cpu_share(point: Point) -> tuple[float | None, str]:
 
 
 def modelled_power_w(curve: ReplicaCurve, replicas: int, used: int, rate: float) -> float | None:
-    """Of like replicas, of which `used` share the rate. Between points, power is a straight line."""
+    """Of like replicas, of which `used` share the rate. Between points, power is linear."""
     steps = [(step.rate, step.power_w) for step in curve.steps if step.power_w is not None]
     if curve.idle_w is None or len(steps) < 2 or rate / used > steps[-1][0] * (1 + 1e-9):
         return None
@@ -157,7 +157,7 @@ def modelled_power_w(curve: ReplicaCurve, replicas: int, used: int, rate: float)
 
 
 def _first_above(result: LoadResult) -> Point | None:
-    """The point that ended the run of those that held. One that is sound says more than one void."""
+    """The point that ended the run of those that held. A sound one says more than a void one."""
     own = [p for p in result.points if p.replicas == len(result.urls)]
     above = [p for p in own if p.rate > (result.max_rate or 0.0) and not p.holds]
     return min(above, key=lambda point: (point.void, point.rate), default=None)

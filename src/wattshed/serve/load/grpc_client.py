@@ -8,6 +8,7 @@ from typing import Any
 
 from wattshed.model.errors import BadInputError, MissingExtraError, WattshedError
 from wattshed.model.text import quoted
+from wattshed.serve.addresses import Address
 from wattshed.serve.load import grpc_messages
 from wattshed.serve.load.record import Failure, Record, explanation
 from wattshed.serve.load.targets import Target
@@ -39,8 +40,8 @@ _REFUSALS = (
 
 class _Channel:
     def __init__(self, target: Target, authority: str | None) -> None:
-        host = f"[{target.address}]" if ":" in target.address else target.address
-        address = f"{'ipv6' if ':' in target.address else 'ipv4'}:{host}:{target.port}"
+        scheme = "ipv6" if ":" in target.address else "ipv4"  # so that nothing is looked up again
+        address = f"{scheme}:{Address(target.address, target.port)}"
         options = [*_OPTIONS, ("grpc.default_authority", authority or target.authority)]
         self.grpc: Any = (
             grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(), options)

@@ -258,6 +258,8 @@ def _finish(axes: "Axes", title: str, from_zero: bool = False) -> None:
     axes.set_title(title)
     axes.set_xlabel("requests a second")
     limits = axes.dataLim
+    if not np.isfinite(limits.get_points()).all():
+        return
     wide_x = 0 < limits.x0 * _WIDE < limits.x1 and not from_zero
     wide_y = 0 < limits.y0 * _WIDE < limits.y1 and not from_zero
     if wide_x:

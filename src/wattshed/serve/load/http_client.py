@@ -39,16 +39,19 @@ class HttpClient:
         self.counts_tokens = workload.path.endswith("completions")
         self.connections: set[_Connection] = set()
         self.idle: dict[_Connection, None] = {}  # The last to come free is the first to be used.
-        self.reuses = True
+        self.reuses = self.kept_last = True
         self._target = target
         self._connecting: dict[asyncio.Task[None], float] = {}
 
     async def prepare(self, connections: int) -> None:
+        # A server that closes each connection may have a worker wait on every one that is open.
+        wanted = connections - len(self.idle) if self.reuses and self.kept_last else 0
         # One at a time, since a burst would overflow a short queue of connections to accept.
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_PREPARE_S):
-                for _ in range(connections - len(self.idle)):
-                    self.idle[await self._connect()] = None
+                for _ in range(wanted):
+                    connection = await self._connect()
+                    self.idle = {connection: None, **self.idle}
 
     def send(self, record: Record, number: int, due_s: float, body: bytes) -> None:
         while self.idle:
@@ -149,7 +152,7 @@ class _Connection(asyncio.Protocol):
         now_s = monotonic()
         if self in client.idle:
             del client.idle[self]
-            if self._status == 200 and now_s - self._now_s < _HASTY_CLOSE_S and client.streams:
+            if self._status == 200 and now_s - self._now_s < _HASTY_CLOSE_S:
                 client.reuses = False
         elif self._record is not None:
             self._now_s = now_s
@@ -197,7 +200,8 @@ class _Connection(asyncio.Protocol):
         self._end(self._verdict())
         # A server that answers before it has read the body may never read the rest.
         unsent = self.transport.get_write_buffer_size()
-        if self._parser.should_keep_alive() and self._client.reuses and not unsent:
+        self._client.kept_last = self._parser.should_keep_alive()
+        if self._client.kept_last and self._client.reuses and not unsent:
             self._client.idle[self] = None
         else:
             self.transport.abort()

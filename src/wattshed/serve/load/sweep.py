@@ -166,8 +166,7 @@ class _Sweep:
             [client], Schedule(0, 0, [0.0]), lambda _: body(-1), self._order.timeout_s, record
         )
         seconds = monotonic() - start_s
-        if self._workload.streams:
-            await asyncio.sleep(0.05)  # to see whether the server keeps the connection
+        await asyncio.sleep(0.02)  # to see whether the server keeps the connection
         return seconds, next(iter(record.first_failures.values()), None)
 
     async def _measure_idle(self) -> None:

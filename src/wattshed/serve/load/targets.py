@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.model.text import quoted
+from wattshed.serve.addresses import Address
 from wattshed.serve.load.result import Protocol
 
 API_KEY_VARIABLE = "WATTSHED_API_KEY"
@@ -37,7 +38,7 @@ class Target(Struct, frozen=True):
 
     @property
     def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return str(Address(self.host, self.port))
 
 
 def parse_url(text: str) -> Target:
