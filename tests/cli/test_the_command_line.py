@@ -60,9 +60,9 @@ def test_submit_imports_nothing_heavy(queue):
 
 def test_install_writes_and_enables_a_user_unit(queue, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    unit = queue.json("daemon", "install")["unit"]
+    unit = queue.json("daemon", "install", "--user")["unit"]
     (link,) = (tmp_path / "config/systemd/user/default.target.wants").iterdir()
-    assert os.readlink(link) == unit
+    assert os.path.realpath(link) == unit
     text = link.read_text()
     assert '"daemon" "start" "--foreground"' in text
     assert f'"WATTSHED_HOME={queue.home}"' in text

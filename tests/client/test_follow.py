@@ -1,10 +1,12 @@
 import io
 import os
+from functools import partial
 
 import pytest
 
 from tests.captures import capture_names, reads_of
 from wattshed.client.logs import Follower
+from wattshed.host.log_file import read_piece
 from wattshed.node.log import Log
 from wattshed.node.screen import Screen
 
@@ -16,7 +18,7 @@ class Followed:
 
     def __init__(self, path, size=None, limit_bytes=1 << 30):
         self.path, self.out = path, io.BytesIO()
-        self.follower = Follower(str(path), self.out, size)
+        self.follower = Follower(partial(read_piece, str(path)), self.out, size)
         self.follower.update()  # The log is not there yet.
         self.log = Log(bytes(path), limit_bytes, 0o600, append=False)
 
@@ -29,7 +31,6 @@ class Followed:
     def end(self):
         self.log.close()
         self.follower.update(last=True)
-        self.follower.close()
         return self.out.getvalue()
 
 

@@ -39,7 +39,7 @@ class Playing:
         progress = Progress(now_s, self.done, self.total, "file") if self.shows else None
         fault = self.fault if attempt.limit_w or attempt.limit_fault else None
         sample = Sample(now_s, self.usage, progress, limit_w, fault)
-        return self.bench.tell(events.Sampled(now_s, self.job.key, sample))
+        return self.bench.tell(events.Sampled(now_s, "n", self.job.key, sample))
 
     @property
     def usage(self):
@@ -194,7 +194,7 @@ def test_no_samples_however_wild_break_the_queue_or_what_it_stores(readings, dea
         progress = Progress(bench.now_s, done, 120 if steady else total, "file")
         usage = Usage(Energy(min(energy_j, 1e9), "counter"), 1.0)
         sample = Sample(bench.now_s, usage, progress, job.attempts[-1].limit_w)
-        bench.tell(events.Sampled(bench.now_s, job.key, sample))
+        bench.tell(events.Sampled(bench.now_s, "n", job.key, sample))
         assert job.attempts[-1].limit_w is None or 100 <= job.attempts[-1].limit_w < 200
     bench.exit(job, usage=playing.usage)
     assert (job.state, second.state) == ("done", "running")

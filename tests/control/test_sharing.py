@@ -72,7 +72,7 @@ def test_a_neighbour_is_paused_for_a_deadline_unless_it_is_under_mps(under_mps, 
     for second in range(1, 4):
         bench.now_s += 1
         sample = Sample(bench.now_s, Usage(), Progress(bench.now_s, second, 1000, "file"))
-        bench.tell(events.Sampled(bench.now_s, urgent.key, sample))
+        bench.tell(events.Sampled(bench.now_s, "n", urgent.key, sample))
     assert (urgent.state, other.state) == ("running", state)
     bench.exit(urgent)
     assert other.state == "running"

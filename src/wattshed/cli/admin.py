@@ -6,7 +6,7 @@ import time
 from functools import partial
 from typing import Any
 
-from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.output import note, print_json, terminal_width, warn
 from wattshed.cli.parsing import add_json_option, describe, typed
 from wattshed.cli.session import connect
 from wattshed.client.connection import Connection, NoDaemonError
@@ -29,13 +29,21 @@ def configure_daemon(parser: argparse.ArgumentParser) -> None:
         ("start", _start, "start it now; any other command would too"),
         ("stop", _stop, "stop it; running jobs go on, and queued ones wait"),
         ("status", _status, "say whether it is running"),
-        ("install", _install, "have systemd start it after a reboot"),
+        (
+            "install",
+            _install,
+            "have systemd start it at boot; as root, for all of the host's users",
+        ),
     ):
         action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
         describe(action, run, f"wattshed daemon {name}")
         add_json_option(action)
         if name == "start":
             action.add_argument("--foreground", action="store_true", help="stay, and log here")
+        if name == "install":
+            whose = action.add_mutually_exclusive_group()
+            whose.add_argument("--user", action="store_true", help="your own queue, even as root")
+            whose.add_argument("--root", metavar="FOLDER", help="write under it, and start nothing")
 
 
 def configure_doctor(parser: argparse.ArgumentParser) -> None:
@@ -124,8 +132,11 @@ def _print_status(status: dict[str, Any], as_json: bool) -> int:
     if as_json:
         print_json(status)
     elif status["running"]:
-        jobs = f"{status['jobs_running']:,} running, {status['jobs_waiting']:,} waiting"
+        jobs = f"{status['jobs_running']:,} running"
+        jobs += " here" if status["role"] == "member" else f", {status['jobs_waiting']:,} waiting"
         print(f"The daemon of {status['home']} is running as pid {status['pid']}. Jobs: {jobs}.")
+        if status["fault"]:
+            warn(status["fault"])
     else:
         print(f"The daemon of {status['home']} is not running.")
     return 0
@@ -134,12 +145,36 @@ def _print_status(status: dict[str, Any], as_json: bool) -> int:
 def _install(arguments: argparse.Namespace) -> int:
     from wattshed.daemon.unit import install_user_unit
 
-    path = install_user_unit(Home())
+    if arguments.root is not None or (os.geteuid() == 0 and not arguments.user):
+        return _install_for_all(arguments.root, arguments.json)
+    if (home := Home()).system:
+        raise BadInputError("this host already has a system queue, which serves you too.")
+    path = install_user_unit(home)
     if arguments.json:
         print_json({"unit": path})
     else:
         print(f"Installed and enabled {path}")
     note("To have it start at boot, and jobs outlive your login, run: loginctl enable-linger")
+    return 0
+
+
+def _install_for_all(root: str | None, as_json: bool) -> int:
+    from wattshed.daemon.unit import SYSTEM_UNIT, install_system_queue
+    from wattshed.hardware.knobs.install import has_systemd, run_program
+
+    home, path = install_system_queue(os.path.abspath(root or "/"))
+    if root is None and has_systemd():
+        _shut_down(Connection(home))
+        run_program(["systemctl", "daemon-reload"])
+        run_program(["systemctl", "restart", SYSTEM_UNIT])
+    elif root is None:
+        Connection(home).ask("status")
+        note("There is no systemd here. After each boot, run as root: wattshed daemon start")
+    if as_json:
+        print_json({"unit": path, "home": home.path})
+    else:
+        print(f"Installed and enabled {path}. Every user of this host now has this one queue.")
+    note(f"Admins and quotas go in {home.config}")
     return 0
 
 

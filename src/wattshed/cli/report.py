@@ -11,7 +11,7 @@ import msgspec
 from wattshed.cli.output import note, print_json
 from wattshed.cli.parsing import add_json_option, describe, typed
 from wattshed.cli.session import connect
-from wattshed.config.settings import read_settings
+from wattshed.config.settings import Cost
 from wattshed.model.deadlines import format_time, iso_time, parse_past_time
 from wattshed.model.errors import BadInputError
 from wattshed.model.history import History
@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _report(arguments: argparse.Namespace) -> int:
     _check(arguments)
     connection = connect()
-    cost = read_settings(connection.home.config).cost
+    cost = msgspec.json.decode(connection.ask_raw("cost"), type=Cost)
     answer = connection.ask_raw("history", since_s=arguments.since, until_s=arguments.until)
     history = msgspec.json.decode(answer, type=History)
     statement = statement_of(charges_of(history), arguments.by, cost)

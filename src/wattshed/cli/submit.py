@@ -33,6 +33,8 @@ _NOT_FOR_SHELLS = (
     "profile",
     "trial",
     "progress",
+    "nodes",
+    "service",
 )
 _REFRESH_S = 0.25
 _INTERRUPTED = 130

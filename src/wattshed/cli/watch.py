@@ -58,6 +58,7 @@ def configure_logs(parser: argparse.ArgumentParser) -> None:
     describe(parser, _logs, "wattshed logs 12", "wattshed logs -f")
     add_one_job(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    parser.add_argument("--node", metavar="NAME", help="its output there (default: its first node)")
 
 
 def configure_wait(parser: argparse.ArgumentParser) -> None:
@@ -78,22 +79,26 @@ def configure_devices(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
 
-def follow_log(connection: Connection, job: JobView, out: TextIO) -> JobView:
+def follow_log(
+    connection: Connection, job: JobView, out: TextIO, node: str | None = None
+) -> JobView:
     """Copy a job's log to `out` until it ends, and return the job as it ended."""
-    from wattshed.client.logs import Follower
+    from wattshed.client.logs import Follower, source_of
 
     size = os.get_terminal_size(out.fileno()) if out.isatty() else None
-    follower = Follower(job["log_path"], out.buffer, size if size and size.columns else None)
-    own = [str(job["id"])]
+    own, followers = [str(job["id"])], dict[str, Follower]()
     if not job["attempt"]:  # A file at --output is someone else's until the job starts.
         (job,) = connection.ask("wait", jobs=own, until="started")
-    while not job["ended_at"]:
+    while True:
+        # Each node keeps the log of the attempts that it ran.
+        if (place := node or job["node"]) and place not in followers:
+            source = source_of(connection, job["id"], place)
+            followers[place] = Follower(source, out.buffer, size if size and size.columns else None)
+        if place and job["state"] != "unreachable":
+            followers[place].update(last=bool(job["ended_at"]))
+        if job["ended_at"]:
+            return job
         (job,) = connection.ask("wait", jobs=own, timeout_s=_FOLLOW_S)
-        follower.update()
-    if job["attempt"]:
-        follower.update(last=True)
-    follower.close()
-    return job
 
 
 def _states(text: str) -> list[str]:
@@ -116,7 +121,8 @@ def _ls(arguments: argparse.Namespace) -> int:
     narrowed = arguments.all or arguments.jobs or arguments.state
     jobs = connection.ask("list", **fields, most_waiting=None if narrowed else _MOST_WAITING)
     if jobs:
-        print(queue_table(jobs, time.time(), terminal_width()), *footnotes, sep="\n")
+        table = queue_table(jobs, time.time(), terminal_width(), connection.home.system)
+        print(table, *footnotes, sep="\n")
     else:
         note("No such jobs." if narrowed else "No jobs. Try: wattshed submit -- python train.py")
     return 0
@@ -134,16 +140,14 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _logs(arguments: argparse.Namespace) -> int:
-    import shutil
+    from wattshed.client.logs import Follower, source_of
 
     connection = connect()
     job = connection.ask("show", jobs=[arguments.job])
+    source = source_of(connection, job["id"], arguments.node)
     if arguments.follow:
-        follow_log(connection, job, sys.stdout)
-    elif job["attempt"] and os.path.isfile(job["log_path"]):
-        with open(job["log_path"], "rb") as log:
-            shutil.copyfileobj(log, sys.stdout.buffer)
-    else:
+        follow_log(connection, job, sys.stdout, arguments.node)
+    elif not Follower(source, sys.stdout.buffer).update(last=True):
         note(f"job {job['id']} is {job['state']}, and has no output.")
     return 0
 

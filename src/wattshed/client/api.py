@@ -87,13 +87,15 @@ class Client:
             raise TimeoutError(f"job {left[0]} has not ended")
         return views
 
-    def logs(self, job: int | str) -> str:
-        """The job's output so far."""
-        try:
-            with open(self.show(job)["log_path"], encoding="utf-8", errors="replace") as log:
-                return log.read()
-        except FileNotFoundError:
-            return ""
+    def logs(self, job: int | str, *, node: str | None = None) -> str:
+        """The job's output so far. Of a job that spans nodes, the first's unless `node` says."""
+        from io import BytesIO
+
+        from wattshed.client.logs import Follower, source_of
+
+        out = BytesIO()
+        Follower(source_of(self._connection, self.show(job)["id"], node), out).update(last=True)
+        return out.getvalue().decode(errors="replace")
 
     def cancel(self, jobs: Jobs) -> list[JobView]:
         """Returns at once. A running job ends within its grace period."""

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PATIENCE_S = 90.0
+# How long a system daemon, which only root may start, is given to come back.
+_RESTART_S = 10.0
 _PAUSE_S = 0.02
 MAX_REQUEST_BYTES = 128 << 20
 
 
 class NoDaemonError(WattshedError):
-    """None is running, and the caller asked that none be started."""
+    """None is running, and none was to be started."""
 
 
 class Connection:
@@ -63,10 +65,15 @@ class Connection:
             if (connection := self._connect()) is not None:
                 if reply := _converse(connection, request):
                     return reply
-            elif start:
-                self._start_daemon()
-            else:
+            elif not start:
                 raise NoDaemonError("the daemon is not running.")
+            elif not self.home.system or os.geteuid() == 0:
+                self._start_daemon()
+            elif failing_since_s and time.monotonic() > failing_since_s + _RESTART_S:
+                raise NoDaemonError(
+                    "this host's queue is not running. Its jobs go on. An admin can start it with: "
+                    "sudo systemctl start wattshed"
+                )
             # A daemon that held a `wait` for a good while was working until just now.
             if failing_since_s is None or (connection and time.monotonic() > asked_at_s + 1):
                 failing_since_s = time.monotonic()
@@ -81,7 +88,7 @@ class Connection:
         except (FileNotFoundError, ConnectionError, NotADirectoryError):
             return None
         # A request carries the user's environment, secrets and all.
-        if sockets.peer(connection)[1] != os.geteuid():
+        if sockets.peer(connection)[1] != (0 if self.home.system else os.geteuid()):
             connection.close()
             raise WattshedError(f"the daemon at {self.home.socket} belongs to another user.")
         return connection

@@ -2,14 +2,35 @@
 
 import os
 import time
+from binascii import a2b_base64
+from collections.abc import Callable
 from typing import BinaryIO
 
-from wattshed.model.log_format import SEARCH_BYTES, cut_mark, find_cut
+from wattshed.client.connection import Connection
+from wattshed.host.log_file import Piece
+from wattshed.model.log_format import PIECE_BYTES, cut_mark
 
 # More rows than a job's terminal has. Those above them never change again.
 _OPEN_ROWS = 50
-_READ_BYTES = 4 << 20
 _REPRINT_EVERY_S = 10.0
+
+# From an offset and the most bytes wanted.
+Source = Callable[[int, int], Piece | None]
+
+
+def source_of(connection: Connection, job: int, node: str | None = None) -> Source:
+    """The job's log on `node`, or on the first node of its latest attempt."""
+
+    def read(offset: int, most_bytes: int) -> Piece | None:
+        piece = connection.ask("log", jobs=[str(job)], node=node, offset=offset, most=most_bytes)
+        return piece and Piece(a2b_base64(piece[0]), piece[1] and tuple(piece[1]))
+
+    return read
+
+
+def tail(connection: Connection, job: int, most_bytes: int) -> bytes:
+    piece = source_of(connection, job)(-most_bytes, min(most_bytes, PIECE_BYTES))
+    return piece.data if piece else b""
 
 
 class Follower:
@@ -19,61 +40,50 @@ class Follower:
     and a row that was redrawn after it was sent comes again now and then.
     """
 
-    def __init__(self, path: str, out: BinaryIO, size: os.terminal_size | None = None) -> None:
-        self._path = path
+    def __init__(self, source: Source, out: BinaryIO, size: os.terminal_size | None = None) -> None:
+        self._source = source
         self._out = out
         self._size = size
-        self._file: int | None = None
+        self._cut: tuple[int, int] | None = None
         self._offset = 0  # where `_shown` starts in the file
         self._shown: list[bytes] = []
         self._reprint_at_s = time.monotonic() + _REPRINT_EVERY_S
 
-    def update(self, last: bool = False) -> None:
-        """Show what is new. With `last`, the log is complete."""
-        try:
-            current = os.open(self._path, os.O_RDONLY)
-        except FileNotFoundError:
-            return
-        if self._file is not None:
-            if not os.path.samestat(os.fstat(self._file), os.fstat(current)):
-                self._cross_cut(self._file, current)
-            os.close(self._file)
-        self._file = current
-        self._catch_up(current, last)
+    def update(self, last: bool = False) -> bool:
+        """Show what is new, and say whether there is a log. With `last`, it is complete."""
+        while (piece := self._source(self._offset, PIECE_BYTES)) is not None:
+            if piece.cut != self._cut:
+                self._cross(piece.cut)
+            elif not self._take(piece.data, last):
+                break
         self._out.flush()
+        return piece is not None
 
-    def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
-            self._file = None
+    def _cross(self, cut: tuple[int, int] | None) -> None:
+        before, self._cut, mark_bytes = self._cut, cut, len(cut_mark(0))
+        if cut is None:
+            self._offset, self._shown = 0, []
+        elif self._offset + sum(map(len, self._shown)) > cut[0]:
+            self._offset += (before[1] if before else mark_bytes) - cut[1]
+            if self._offset < cut[0] + mark_bytes:
+                self._offset, self._shown = cut[0], []
 
-    def _cross_cut(self, old: int, new: int) -> None:
-        self._catch_up(old, last=False)
-        old_cut, new_cut = (find_cut(os.pread(file, SEARCH_BYTES, 0)) for file in (old, new))
-        mark_bytes = len(cut_mark(0))
-        shift = (old_cut[1] - mark_bytes if old_cut else 0) - (new_cut[1] if new_cut else 0)
-        self._offset += shift + mark_bytes
-        if new_cut is None or self._offset < new_cut[0] + mark_bytes:
-            self._offset, self._shown = new_cut[0] if new_cut else 0, []
-
-    def _catch_up(self, file: int, last: bool) -> None:
-        while True:
-            data = os.pread(file, _READ_BYTES, self._offset)
-            more = len(data) == _READ_BYTES
-            rows = data.splitlines(keepends=True)
-            if self._size:
-                self._redraw(rows, self._size)
-            else:
-                self._append(rows, last and not more)
-            closed = len(rows) - _OPEN_ROWS
-            if more and closed <= 0:  # A few very long lines. They are not redrawn.
-                self._out.write(b"".join(rows[len(self._shown) :]))
-                closed = len(rows)
-            if closed > 0:
-                self._offset += sum(map(len, rows[:closed]))
-                del self._shown[:closed]
-            if not more:
-                return
+    def _take(self, data: bytes, last: bool) -> bool:
+        """Whether there is more."""
+        more = len(data) == PIECE_BYTES
+        rows = data.splitlines(keepends=True)
+        if self._size:
+            self._redraw(rows, self._size)
+        else:
+            self._append(rows, last and not more)
+        closed = len(rows) - _OPEN_ROWS
+        if more and closed <= 0:  # A few very long lines. They are not redrawn.
+            self._out.write(b"".join(rows[len(self._shown) :]))
+            closed = len(rows)
+        if closed > 0:
+            self._offset += sum(map(len, rows[:closed]))
+            del self._shown[:closed]
+        return more
 
     def _append(self, rows: list[bytes], last: bool) -> None:
         whole = rows if last or not rows or rows[-1].endswith(b"\n") else rows[:-1]

@@ -41,6 +41,8 @@ class Drafter:
             variables = read_variables(options.pop("env", None) or {})
         with located(spell("directory")):
             directory = _read_directory(options.pop("directory", None))
+        if os.path.realpath(unpack(self.environment.get("PWD", ""))) != directory:
+            variables.setdefault("PWD", packed(directory))
         grid = options.pop("grid", None)
         fields = read_options(options, spell)
         with located(spell("grid")):

@@ -8,14 +8,21 @@ _NETWORK_FILESYSTEMS = frozenset(
     {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "afs", "9p"}
     | {"fuse.sshfs", "fuse.glusterfs"}
 )
+SYSTEM_HOME = "/var/lib/wattshed"
+# A file of root's with this name makes a folder a system queue's, which serves every user.
+SYSTEM_MARK = "system-queue"
 
 
 class Home:
-    """The folder of one queue, and the names inside it. Only its owner may enter it."""
+    """The folder of one queue, and the names inside it.
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        chosen = path or os.environ.get("WATTSHED_HOME") or default_home()
+    Only its owner may enter it. In a system queue's, others may reach what is theirs by its name.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, system: bool = False) -> None:
+        chosen = path or os.environ.get("WATTSHED_HOME") or system_home() or default_home()
         self.path = os.path.abspath(os.path.expanduser(chosen))
+        self.system = system or _is_marked(self.path)
         self.config = self._inside("config.toml")
         self.database = self._inside("queue.db")
         self.socket = self._inside("daemon.sock")
@@ -25,6 +32,7 @@ class Home:
         self.logs = self._inside("logs")
         self.meter = self._inside("meter")
         self.profiles = self._inside("profiles")
+        self.cluster = self._inside("cluster")
 
     def create(self) -> None:
         try:
@@ -34,11 +42,13 @@ class Home:
                     f"{self.path} belongs to another user. Set WATTSHED_HOME to a folder of yours."
                 )
             # A folder that holds other things too keeps its mode. Each of ours is private anyway.
-            ours = {os.path.basename(path).split(".")[0] for path in vars(self).values()}
-            if ours.issuperset(name.split(".")[0] for name in os.listdir(self.path)):
+            ours = {os.path.basename(str(path)).split(".")[0] for path in vars(self).values()}
+            if not self.system and ours >= {name.split(".")[0] for name in os.listdir(self.path)}:
                 os.chmod(self.path, 0o700)
             for folder in (self.attempts, self.logs, self.meter, self.profiles):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
+            for folder in (self.path, self.attempts, self.logs) if self.system else ():
+                os.chmod(folder, 0o711)
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
             raise BadInputError(
                 f"{error.filename} cannot hold the queue ({error.strerror}). "
@@ -49,8 +59,26 @@ class Home:
         return os.path.join(self.path, name)
 
 
+def system_link() -> str:
+    """Where a system daemon says what its home is."""
+    return os.path.join(os.environ.get("WATTSHED_RUN_DIR") or "/run/wattshed", "queue")
+
+
+def system_home() -> str | None:
+    """The host's system queue. It counts while its daemon is down: its GPUs are still its own."""
+    places = [system_link(), *([] if os.environ.get("WATTSHED_RUN_DIR") else [SYSTEM_HOME])]
+    return next((os.path.realpath(place) for place in places if _is_marked(place)), None)
+
+
+def _is_marked(path: str) -> bool:
+    try:
+        return os.lstat(os.path.join(path, SYSTEM_MARK)).st_uid == os.stat(path).st_uid == 0
+    except OSError:
+        return False
+
+
 def default_home() -> str:
-    """A folder on a local disk: SQLite's locks and Unix sockets do not work across hosts."""
+    """The user's own queue, on a local disk: SQLite's locks and sockets do not cross hosts."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     if on_network_filesystem(state):
         return f"/var/tmp/wattshed-{os.geteuid()}"

@@ -156,6 +156,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
         "cpus": Option("cpus", _integer(1), "N", "reserve N of the host's CPUs"),
         "mem": Option("mem_bytes", _size, "SIZE", "reserve this much of the host's memory"),
         "node": Option("node", read_name, "NAME", "only on this machine"),
+        "nodes": Option("nodes", _integer(1), "N", "span N machines, each with what the rest asks"),
         "share": Option("share", _flag, None, "may share its GPU with another job that may"),
     },
     "when": {
@@ -170,6 +171,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
         "grace": Option("grace_s", read_duration, "DURATION", "from TERM to KILL (30s; restartable 5m)"),
         "retries": Option("retries", _integer(0), "N", "run again after a failure, up to N times"),
         "restartable": Option("restartable", _flag, None, "may be stopped and started again"),
+        "service": Option("service", _flag, None, "has no end; restartable jobs yield to it"),
         "on_end": Option("on_end", packed, "COMMAND", "a shell command to run when the job ends"),
     },
     "energy": {

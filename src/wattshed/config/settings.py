@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 
 from wattshed.config.text_files import read_toml
 from wattshed.model.errors import BadInputError, located
-from wattshed.model.job import Goal
+from wattshed.model.job import Count, Goal
 from wattshed.model.pairs import PairRule
 from wattshed.model.profile import NonNegative, Positive
 from wattshed.model.units import parse_duration, parse_percent, parse_size
+from wattshed.model.users import Quota, Quotas
 
 _MAX_BYTES = 1 << 20
 _MIN_LOG_BYTES = 64 * 1024
@@ -34,6 +35,25 @@ class NodeSettings(Struct, frozen=True, forbid_unknown_fields=True):
     exclude_devices: tuple[int | str, ...] = ()
     ignore_processes: tuple[str, ...] = ()
     memory: str | None = None
+    cpu_slots: Slots | None = None
+
+
+class UserSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    max_gpus: Count | None = None
+    max_jobs: Count | None = None
+
+
+class Users(Struct, frozen=True, forbid_unknown_fields=True):
+    """`admins` holds users' names, and groups' with a % in front."""
+
+    admins: tuple[str, ...] = ()
+    max_gpus: Count | None = None
+    max_jobs: Count = 100_000
+
+
+class ClusterSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    give_up_after: str = "5m"
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -48,6 +68,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     power: Power = Power()
     cost: Cost = Cost()
     node: dict[str, NodeSettings] = {}
+    users: Users = Users()
+    user: dict[str, UserSettings] = {}
+    cluster: ClusterSettings = ClusterSettings()
 
     @property
     def max_slowdown(self) -> float:
@@ -65,6 +88,24 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     def keep_jobs_s(self) -> float:
         with located("keep_jobs"):
             return parse_duration(self.keep_jobs)
+
+    @property
+    def give_up_after_s(self) -> float:
+        with located("cluster.give_up_after"):
+            return parse_duration(self.cluster.give_up_after)
+
+    @property
+    def quotas(self) -> Quotas:
+        default = Quota(1.0, self.users.max_gpus, self.users.max_jobs)
+        by_user = {
+            name: Quota(
+                own.weight,
+                default.max_gpus if own.max_gpus is None else own.max_gpus,
+                default.max_jobs if own.max_jobs is None else own.max_jobs,
+            )
+            for name, own in self.user.items()
+        }
+        return Quotas(default, by_user)
 
     def of_node(self, name: str) -> NodeSettings:
         """A node's table, which may be named by the host's short name or its full one."""
@@ -89,6 +130,7 @@ def read_settings(path: str) -> Settings:
             hint = f" The choices: {', '.join(map(str, choices))}." if choices else ""
             raise BadInputError(f"{str(error).replace('`$.', '`')}.{hint}") from None
         _ = settings.max_slowdown, settings.log_limit_bytes, settings.keep_jobs_s
+        _ = settings.give_up_after_s
         for node in settings.node:
             settings.memory_bytes(node)
     return settings

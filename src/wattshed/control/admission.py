@@ -39,7 +39,11 @@ def resolve_needs(spec: JobSpec, cluster: Cluster) -> Needs:
         devices=tuple(each.id for word in spec.devices for each in find_devices(word, gpus)),
         same_type=spec.same_type,
         node=spec.node,
+        nodes=spec.nodes,
     )
+    if spec.nodes > len(nodes):
+        there = "--node names one" if spec.node else f"the cluster has {len(nodes)}"
+        raise BadInputError(f"{spec.nodes} nodes were asked for, and {there}.")
     _check_host(needs, nodes)
     if not cluster.sites_for(needs) and not (blind and count):
         raise BadInputError(f"{_misfit(needs, gpus)} {_inventory(gpus)}")
@@ -47,8 +51,12 @@ def resolve_needs(spec: JobSpec, cluster: Cluster) -> Needs:
 
 
 def find_devices(word: str, devices: Sequence[Device]) -> list[Device]:
-    """The devices that an index, a label such as "gpu1", an id or the start of a UUID names."""
-    named = [d for d in devices if word in (d.id, d.label) or (d.is_gpu and word == str(d.index))]
+    """The devices named by an index, "gpu1", "alder/gpu1", an id or the start of a UUID."""
+    named = [
+        d
+        for d in devices
+        if word in (d.id, d.label, f"{d.node}/{d.label}") or (d.is_gpu and word == str(d.index))
+    ]
     if not named and len(word) > len("GPU-"):
         named = [device for device in devices if device.is_gpu and device.id.startswith(word)]
         if len(named) > 1:
@@ -89,7 +97,9 @@ def _misfit(needs: Needs, gpus: Sequence[Device]) -> str:
     if not any(suits(gpu, replace(needs, gpus=1)) for gpu in gpus) and needs.gpu_mem_bytes:
         return f"no GPU that the job may use has {format_size(needs.gpu_mem_bytes)} of memory."
     alike = " of one type" if needs.same_type else ""
-    return f"no machine has {counted(needs.gpus, 'GPU')}{alike} that the job may use."
+    which = "no machine has" if needs.nodes == 1 else f"fewer than {needs.nodes} machines have"
+    wanted = counted(needs.device_count, "GPU" if needs.gpus else "CPU slot")
+    return f"{which} {wanted}{alike} that the job may use."
 
 
 def _inventory(gpus: Sequence[Device]) -> str:

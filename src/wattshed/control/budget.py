@@ -87,7 +87,8 @@ def _claims(state: QueueState, node: Node) -> dict[int, Claim]:
 def _claim(demand: Demand, devices: list[Device]) -> Claim:
     found_w = sum(device.limit_w or 0.0 for device in devices) / len(devices)
     first = min(devices, key=lambda device: device.limit_w or 0.0)
-    if not all(device.limits_w for device in devices):
+    # A job of several nodes runs at the pace of its slowest, so no one node may hold it back.
+    if demand.needs.nodes > 1 or not all(device.limits_w for device in devices):
         return Claim(len(devices), found_w, found_w, found_w, found_w)
     # One limit is set on all of them, so it must lie in the range of each.
     least_w, top_w = max(device.limits_w[-1] for device in devices), first.limits_w[0]

@@ -11,22 +11,24 @@ from wattshed.model.plan import Slot
 def may_start(state: QueueState, slot: Slot) -> bool:
     if slot.job not in state.ready:
         return False
-    job = state.jobs[slot.job]
+    job, devices = state.jobs[slot.job], state.usable.devices
+    if len(devices.keys() & set(slot.devices)) < len(slot.devices):
+        return False
+    shares = state.usable.shares_of(slot.devices)
     return (
-        _devices_free(state, job, slot)
+        [len(share.devices) for share in shares] == [job.needs.device_count] * job.needs.nodes
+        and shares[0].node == slot.node
+        and _devices_free(state, job, [devices[id] for id in slot.devices], slot.beside)
         and _group_has_room(state, job)
-        and _host_has_room(state, job, slot.node)
+        and state.fair_share.has_quota_for(job.user, job.needs.gpus * job.needs.nodes)
+        and all(_host_has_room(state, job, share.node) for share in shares)
     )
 
 
-def _devices_free(state: QueueState, job: Job, slot: Slot) -> bool:
-    devices = [state.usable.devices[id] for id in set(slot.devices) if id in state.usable.devices]
-    return (
-        len(devices) == len(slot.devices) == job.needs.device_count
-        and all(_is_open(state, job, device, slot.beside) for device in devices)
-        and all(device.node == slot.node and suits(device, job.needs) for device in devices)
-        and not (job.needs.same_type and len({device.type for device in devices}) > 1)
-    )
+def _devices_free(state: QueueState, job: Job, devices: list[Device], beside: int | None) -> bool:
+    return all(
+        _is_open(state, job, device, beside) and suits(device, job.needs) for device in devices
+    ) and not (job.needs.same_type and len({device.type for device in devices}) > 1)
 
 
 def _is_open(state: QueueState, job: Job, device: Device, beside: int | None) -> bool:
@@ -40,11 +42,12 @@ def _is_open(state: QueueState, job: Job, device: Device, beside: int | None) ->
 
 def _group_has_room(state: QueueState, job: Job) -> bool:
     cap = job.spec.max_running
-    return cap is None or state.running_in_group[job.spec.group] < cap
+    return cap is None or state.running_in_group[job.user, job.spec.group] < cap
 
 
 def _host_has_room(state: QueueState, job: Job, name: str) -> bool:
     if not (job.needs.cpus or job.needs.mem_bytes):
         return True
-    beside = [state.jobs[id].needs for id, pace in state.paces.items() if pace.attempt.node == name]
-    return has_room(state.usable.nodes[name], job.needs, beside)
+    node = state.cluster.nodes[name]
+    present = {id for device in node.devices for id in state.jobs_on(device.id)}
+    return has_room(node, job.needs, [state.jobs[id].needs for id in present])

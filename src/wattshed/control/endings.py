@@ -19,12 +19,12 @@ class Verdict(Struct, frozen=True):
 
 def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
     lost = outcome.cause == "lost" or outcome.stopped == "shutdown"
-    if outcome.exit_code == 0 and outcome.stopped is None:
+    if outcome.succeeded:
         return Verdict("done", None)
     if "cancel" in (attempt.stopping, outcome.stopped):
         return Verdict("cancelled", None)
     if outcome.stopped == "preempt" or (attempt.stopping == "preempt" and lost):
-        return Verdict("queued", "stopped to save another job's deadline")
+        return Verdict("queued", "stopped for another job's deadline, or for a service")
     if outcome.stopped == "trial" or (attempt.stopping == "trial" and lost):
         return Verdict("queued", None)
     reason = _failure(job, outcome)

@@ -23,9 +23,10 @@ from wattshed.model.pairs import PairKey, PairRule
 from wattshed.model.plan import Plan
 from wattshed.model.profile import Profile
 from wattshed.model.sample import Progress, Sample
+from wattshed.model.users import Quotas
 
 
-class Event(Struct, frozen=True):
+class Event(Struct, frozen=True, tag=True):
     at_s: float
 
 
@@ -36,6 +37,8 @@ class Configured(Event, frozen=True):
     max_slowdown: float
     share: bool = False
     pair_rule: PairRule = "speed"
+    # Given where users take turns.
+    quotas: Quotas | None = None
 
 
 class Submitted(Event, frozen=True):
@@ -95,12 +98,33 @@ class NodeChanged(Event, frozen=True):
     node: Node
 
 
+class NodeLost(Event, frozen=True):
+    """It is out of reach. Its attempts are taken to run on."""
+
+    node: Node
+
+
+class NodeOverdue(Event, frozen=True):
+    """It has been out of reach for so long that its restartable jobs should go on elsewhere."""
+
+    name: str
+
+
+class NodeLeft(Event, frozen=True):
+    """It is no longer part of the cluster, and whatever was on it is lost."""
+
+    name: str
+
+
 class Started(Event, frozen=True):
+    node: str
     key: AttemptKey
     git: GitState | None = None
+    port: int | None = None
 
 
 class Sampled(Event, frozen=True):
+    node: str
     key: AttemptKey
     sample: Sample
 

@@ -13,16 +13,18 @@ class Save(Struct, frozen=True):
     job: Job
 
 
-class Start(Struct, frozen=True):
+class Start(Struct, frozen=True, tag=True):
     """Run this attempt of `job`, unless the node already has a record of it."""
 
     node: str
     key: AttemptKey
     job: Job
     devices: tuple[str, ...]
+    # The address of the attempt's first node.
+    leader: str = "127.0.0.1"
 
 
-class Adjust(Struct, frozen=True):
+class Adjust(Struct, frozen=True, tag=True):
     """All that can change about a running attempt. A `limit_w` of None is the limit found."""
 
     node: str
@@ -38,20 +40,21 @@ class Adjust(Struct, frozen=True):
     energy_part: float = 1.0
 
 
-class Stop(Struct, frozen=True):
+class Stop(Struct, frozen=True, tag=True):
     node: str
     key: AttemptKey
     reason: StopReason
 
 
-class Forget(Struct, frozen=True):
+class Forget(Struct, frozen=True, tag=True):
     """The attempt's end is on disk, so the node may drop its record."""
 
     node: str
     key: AttemptKey
 
 
-class RunHook(Struct, frozen=True):
+class RunHook(Struct, frozen=True, tag=True):
+    node: str
     key: AttemptKey
     job: Job
     hook: Hook
@@ -67,4 +70,5 @@ class Wake(Struct, frozen=True):
     at_s: float
 
 
-Instruction = Save | Start | Adjust | Stop | Forget | RunHook | Replan | Wake
+NodeInstruction = Start | Adjust | Stop | Forget | RunHook
+Instruction = Save | NodeInstruction | Replan | Wake

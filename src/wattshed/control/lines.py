@@ -1,11 +1,14 @@
 """The jobs that are ready to start, kept so that a plan need not look at all of them."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from wattshed.model.job import Job
 
 Place = tuple[float, int]
+# The user, and then all else that its jobs have in common.
+Line = tuple[str, *tuple[Hashable, ...]]
 
 
 class Lines:
@@ -16,8 +19,8 @@ class Lines:
     """
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, list[Place]] = {}
-        self._filed: dict[int, tuple[Hashable, Place]] = {}
+        self._lines: dict[Line, list[Place]] = {}
+        self._filed: dict[int, tuple[Line, Place]] = {}
 
     def __len__(self) -> int:
         return len(self._filed)
@@ -28,7 +31,14 @@ class Lines:
     def add(self, job: Job) -> None:
         spec = job.spec
         capped_group = spec.group if spec.max_running else None
-        line = job.needs, spec.priority, spec.deadline_s is None, capped_group
+        line = (
+            job.user,
+            job.needs,
+            spec.priority,
+            spec.deadline_s is None,
+            capped_group,
+            spec.service,
+        )
         place = job.submitted_at_s if spec.deadline_s is None else spec.deadline_s, job.id
         insort(self._lines.setdefault(line, []), place)
         self._filed[job.id] = line, place
@@ -41,7 +51,10 @@ class Lines:
             if not places:
                 del self._lines[line]
 
-    def fronts(self, depth: int) -> Iterator[int]:
-        for places in self._lines.values():
-            for _, job in places[:depth]:
+    def fronts(self, depth: int, each_user: bool = False) -> Iterator[int]:
+        """With `each_user`, users divide the depth, and each user's lines divide that again."""
+        lines_of = Counter(line[0] for line in self._lines) if each_user else None
+        for line, places in self._lines.items():
+            most = max(depth // (len(lines_of) * lines_of[line[0]]), 2) if lines_of else depth
+            for _, job in places[:most]:
                 yield job

@@ -50,6 +50,7 @@ class Pace:
         return (
             trusted
             and uniform
+            and len(self.attempt.placement) == 1
             and curve is not None
             and len(curve.points) > 1
             and not self.watch.progress

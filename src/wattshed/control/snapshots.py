@@ -15,20 +15,22 @@ DEPTH = 400
 
 def take_snapshot(state: QueueState, now_s: float, forecast: bool = False) -> Snapshot:
     waiting: list[Demand] = []
-    capped: dict[str | None, list[Job]] = defaultdict(list)
-    for job in map(state.jobs.__getitem__, state.ready.fronts(DEPTH)):
+    capped: dict[tuple[str, str | None], list[Job]] = defaultdict(list)
+    fronts = state.ready.fronts(DEPTH, each_user=state.fair_share.quotas is not None)
+    for job in map(state.jobs.__getitem__, fronts):
         if job.spec.max_running:
-            capped[job.spec.group].append(job)
+            capped[job.user, job.spec.group].append(job)
         else:
             waiting.append(state.demand(job))
     blocked: list[Demand] = []
     for group, members in capped.items():
         for demand in _chained(state, group, members, now_s):
             (blocked if demand.after else waiting).append(demand)
+    running = [state.holding(job) for job in state.paces]
     return Snapshot(
         now_s,
-        state.usable,
-        [state.holding(job) for job in state.paces],
+        state.fleet.plannable,
+        running,
         waiting,
         [*blocked, *_dependent(state)][:DEPTH] if forecast else (),
         forecast,
@@ -37,14 +39,15 @@ def take_snapshot(state: QueueState, now_s: float, forecast: bool = False) -> Sn
         state.revision,
         state.estimator.pairs(),
         state.pair_rule,
+        state.fair_share.standings((demand.account for demand in waiting), running, now_s),
     )
 
 
 def _chained(
-    state: QueueState, group: str | None, members: list[Job], now_s: float
+    state: QueueState, group: tuple[str, str | None], members: list[Job], now_s: float
 ) -> list[Demand]:
     """Under a cap of N, each member of a group waits for the one N places ahead of it."""
-    ahead = [job for job in state.paces if state.jobs[job].spec.group == group]
+    ahead = [id for id in state.paces if (state.jobs[id].user, state.jobs[id].spec.group) == group]
     ahead.sort(key=lambda job: state.holding(job).end_s or float("inf"))
     demands = []
     for job in sorted(members, key=lambda job: urgency(state.demand(job), now_s)):

@@ -1,18 +1,21 @@
 """Everything that the queue knows: its unfinished jobs, its nodes, and the indexes over them."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from wattshed.control.dependencies import Dependencies
+from wattshed.control.fair_share import FairShare
+from wattshed.control.fleet import Fleet
 from wattshed.control.lines import Lines
 from wattshed.control.pace import Pace
 from wattshed.estimation.estimator import Estimator
 from wattshed.model.cluster import Cluster
-from wattshed.model.device import Device, Node
-from wattshed.model.job import Attempt, Goal, Job
+from wattshed.model.job import Attempt, Goal, Job, State
 from wattshed.model.pairs import PairRule
 from wattshed.model.plan import Arrival, Demand, Holding, Plan
+from wattshed.model.users import account_of
 from wattshed.planning.runs import shortest_run_s
 
 _ARRIVALS_KEPT = 200
@@ -33,10 +36,9 @@ class QueueState:
         # Of two jobs that share a device, the holder is the first, and each is the other's partner.
         self.holder: dict[str, int] = {}
         self.partner: dict[int, int] = {}
-        self.running_in_group: Counter[str | None] = Counter()
-        self.drained: frozenset[str] = frozenset()
-        self.cluster = Cluster(())
-        self.usable = Cluster(())
+        self.running_in_group: Counter[tuple[str, str | None]] = Counter()
+        self.fleet = Fleet(self.holder)
+        self.fair_share = FairShare()
         self.plan = Plan()
         self.revision = 0
         # The jobs that the last plan would have started but for a node's power budget.
@@ -46,22 +48,34 @@ class QueueState:
         self._holdings: dict[int, Holding] = {}
         self._implied_deadlines_s: dict[int, float] | None = {}
 
-    def set_node(self, node: Node) -> None:
-        self.cluster = Cluster((self.cluster.nodes | {node.name: node}).values())
-        self.set_drained(self.drained)
+    @property
+    def cluster(self) -> Cluster:
+        return self.fleet.cluster
 
-    def set_drained(self, names: frozenset[str]) -> None:
-        self.drained = names
-        self.usable = Cluster(
-            replace(node, devices=tuple(d for d in node.devices if not self.obstacle(d)))
-            for node in self.cluster.nodes.values()
-        )
+    @property
+    def usable(self) -> Cluster:
+        return self.fleet.usable
+
+    def fleet_changed(self) -> None:
+        self.fleet.changed()
         self.reconsider_all()
 
-    def obstacle(self, device: Device) -> str | None:
-        """Why no job may start on the device, apart from a job of ours being on it."""
-        drained = not self.drained.isdisjoint((device.id, device.node))
-        return device.obstacle or ("drained" if drained else None)
+    def state_of(self, job: Job) -> State:
+        """A job is unreachable for as long as one of its nodes is. That is never stored."""
+        attempt = job.live_attempt if self.fleet.lost else None
+        lost = attempt and any(share.node in self.fleet.lost for share in attempt.live_shares)
+        return "unreachable" if lost else job.state
+
+    def unended(self, ids: Iterable[int]) -> list[Job]:
+        return [job for id in ids if (job := self.jobs.get(id)) and not job.ended]
+
+    def jobs_at(self, node: str) -> list[Job]:
+        """Those that have processes on the node."""
+        return [
+            self.jobs[id]
+            for id, pace in self.paces.items()
+            if any(share.node == node for share in pace.attempt.live_shares)
+        ]
 
     def refile(self, job: Job) -> None:
         """Bring the indexes into line with a job whose state, blockers or specification changed."""
@@ -79,7 +93,8 @@ class QueueState:
         for device in attempt.devices:
             if (holder := self.holder.setdefault(device, job.id)) != job.id:
                 self.partner |= {job.id: holder, holder: job.id}
-        self.running_in_group[job.spec.group] += 1
+        self.running_in_group[job.user, job.spec.group] += 1
+        self.fair_share.held[account_of(job.user, job.needs)] += len(attempt.devices)
 
     def vacate(self, job: Job, attempt: Attempt) -> Pace:
         for device in attempt.devices:
@@ -87,7 +102,13 @@ class QueueState:
         if (partner := self.partner.pop(job.id, None)) is not None:
             del self.partner[partner]
             self.holder[attempt.devices[0]] = partner
-        self.running_in_group[job.spec.group] -= 1
+        self.running_in_group[job.user, job.spec.group] -= 1
+        account, count = account_of(job.user, job.needs), len(attempt.devices)
+        self.fair_share.held[account] -= count
+        if attempt.outcome:
+            self.fair_share.charge(
+                account, count * (attempt.outcome.ended_at_s - attempt.started_at_s)
+            )
         self.reconsider(job.id)
         return self.paces.pop(job.id)
 
@@ -153,13 +174,14 @@ class QueueState:
         allowed = (
             self.share and not job.spec.interactive if job.spec.share is None else job.spec.share
         )
-        return allowed and job.needs.gpus == 1 and not job.runs_alone
+        single = job.needs.gpus == job.needs.nodes == 1
+        return allowed and single and not (job.runs_alone or job.spec.service)
 
     def fresh_demand(self, job: Job) -> Demand:
         """By all that is known now. `demand` keeps the profile that a running job began with."""
         spec = job.spec
         implied_s = (self._implied_deadlines_s or {}).get(job.id)
-        profile = self.estimator.profile(job, self.cluster)
+        profile = None if spec.service else self.estimator.profile(job, self.cluster)
         return Demand(
             job.id,
             job.needs,
@@ -174,6 +196,8 @@ class QueueState:
             spec.effective_grace_s,
             spec.name,
             self.estimator.sharer(job, profile) if self.may_share(job) else None,
+            user=job.user,
+            service=spec.service,
         )
 
     def _imply_deadlines(self) -> None:

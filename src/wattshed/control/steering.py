@@ -52,8 +52,8 @@ class Steering:
         ]
         # One limit is set on all of a job's GPUs, so they must be alike.
         alike = len({(device.type, device.limits_w) for device in devices}) == 1
-        undisturbed = not (pace.attempt.trial or pace.attempt.shared_with)
-        controllable = alike and undisturbed and devices[0].is_gpu
+        undisturbed = not (pace.attempt.trial or pace.attempt.shared_with or job.spec.service)
+        controllable = alike and undisturbed and devices[0].is_gpu and job.needs.nodes == 1
         if controllable and not pace.follows_profile:
             helm.governor.observe(sample, devices[0], state.plan.pressure)
             self.want(job, helm.governor.wanted_w, sample.at_s)
@@ -86,10 +86,11 @@ class Steering:
             other, paused = state.partner[job.id], not state.paces[job.id].share_speed
             part = 0.0 if paused else 0.5 if state.paces[other].share_speed else 1.0
             adjust = replace(adjust, paused=paused, partner=state.jobs[other].key, energy_part=part)
-        self._emit(adjust)
+        for share in attempt.live_shares:
+            self._emit(replace(adjust, node=share.node))
 
     def share_budget(self, name: str, now_s: float) -> None:
-        state, node = self._state, self._state.cluster.nodes.get(name)
+        state, node = self._state, self._state.fleet.nodes.get(name)
         if node is None:
             return
         ceilings = ceilings_w(state, node)
@@ -111,9 +112,8 @@ class Steering:
         if pace.watch.progress and pace.watch.progress.total:
             attempt.progress = pace.watch.progress.fraction
         attempt.saved_j = saved_j(pace)
-        succeeded = outcome.exit_code == 0 and not outcome.stopped
         # A later attempt may have gone on from a checkpoint.
-        whole = succeeded and all(each.trial for each in job.attempts[:-1])
+        whole = outcome.succeeded and all(each.trial for each in job.attempts[:-1])
         if whole or pace.watch.is_sure or (attempt.trial and pace.watch.rate.per_s):
             self._teach(job, pace, outcome.ended_at_s if whole else None)
 
@@ -129,7 +129,9 @@ class Steering:
                 self._emit(Replan())
 
     def _teach(self, job: Job, pace: Pace, finished_at_s: float | None) -> None:
-        if len(set(pace.attempt.device_types)) == 1 and not job.spec.interactive:
+        if len(set(pace.attempt.device_types)) == 1 and not (
+            job.spec.interactive or job.spec.service
+        ):
             self._state.estimator.learn(job, pace.lesson(finished_at_s))
             self._state.reconsider_estimates()
 

@@ -16,7 +16,7 @@ _SURE_ENOUGH = 0.08
 
 def trial_slot(state: QueueState, job: Job, slot: Slot, promised: Collection[str]) -> Slot | None:
     """Where to try the job instead of starting it in `slot`. It never waits for a busy type."""
-    if not job.spec.trial or slot.beside is not None:
+    if not job.spec.trial or slot.beside is not None or job.needs.nodes > 1:
         return None
     family, due_s = state.estimator.family(job), state.demand(job).due_s
     timed = set(family.speeds)

@@ -3,21 +3,19 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-
-import msgspec
-from msgspec import Struct
 
 from wattshed.daemon import requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.card_use import CardUse, Interval
 from wattshed.daemon.engine import Engine
 from wattshed.metering import spool
-from wattshed.metering.statefile import StateFile
+from wattshed.model.errors import WattshedError
 from wattshed.model.history import History
 from wattshed.model.ledger import Entry, entry_of
+from wattshed.node.link import NodeLink
 from wattshed.store import spans
 from wattshed.store.database import StoreError
 
@@ -29,14 +27,11 @@ _SETTLING_S = 3.0
 _SPANS_FOR_EACH_DEVICE = 400
 
 
-class _MeterState(Struct):
-    spooler: spool.Spooler
-
-
 class Accountant:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._uses: defaultdict[str, CardUse] = defaultdict(CardUse)
+        self._collecting: asyncio.Task[None] | None = None
         self._inherited_jobs = bool(self._running())
         self._collect_at_s = self._coarsen_at_s = time.monotonic() + _COLLECT_EVERY_S
 
@@ -45,27 +40,26 @@ class Accountant:
         """Counted from its first use, which is after the node has joined."""
         return time.monotonic() + _SETTLING_S * self._inherited_jobs
 
-    async def tick(self) -> None:
+    def tick(self) -> None:
         self._look_at_the_cards()
-        if (now_s := time.monotonic()) < max(self._collect_at_s, self._settled_at_s):
-            return
-        self._collect_at_s = now_s + _COLLECT_EVERY_S
-        with suppress(StoreError):  # The spans wait in the spool.
-            await self._collect()
-            if now_s >= self._coarsen_at_s:
-                self._coarsen_at_s = now_s + _COARSEN_EVERY_S
+        due = time.monotonic() >= max(self._collect_at_s, self._settled_at_s)
+        # On a task of its own, since a node that has fallen silent holds it up.
+        if due and (self._collecting is None or self._collecting.done()):
+            self._collect_at_s = time.monotonic() + _COLLECT_EVERY_S
+            self._collecting = asyncio.create_task(self._collect_and_coarsen())
+
+    async def _collect_and_coarsen(self) -> None:
+        await self._collect(open_too=False)
+        if (now_s := time.monotonic()) >= self._coarsen_at_s:
+            self._coarsen_at_s = now_s + _COARSEN_EVERY_S
+            with suppress(StoreError):
                 spans.coarsen(self._engine.store, time.time())
 
     async def history(self, call: Call, request: requests.History) -> History:
         engine = self._engine
         await asyncio.sleep(max(self._settled_at_s - time.monotonic(), 0))
-        await engine.agent.refresh(fresh=True)
-        self._look_at_the_cards()
-        try:
-            self._store(self._open_spans())
-            await self._collect()
-        except StoreError as error:
-            call.warnings.append(f"the latest idle energy is left out: {error}.")
+        faults = await self._collect(open_too=True)
+        call.warnings += [f"the latest idle energy is left out: {fault}" for fault in faults]
         now_s = time.time()
         since_s = request.since_s or 0.0
         end_s = now_s if request.until_s is None else min(request.until_s, now_s)
@@ -78,53 +72,55 @@ class Accountant:
         return History(now_s, start_s, end_s, devices, entries, tuple(cut))
 
     def _look_at_the_cards(self) -> None:
-        state, reading = self._engine.state, self._engine.agent.reading
-        for gpu in reading.gpus:
-            if (device := state.cluster.devices.get(gpu.id)) is None or gpu.id in state.holder:
-                continue
-            if device.has_outsider:
-                self._uses[gpu.id].saw_outsider(reading.at_s)
-            elif gpu.power_w is not None:
-                self._uses[gpu.id].saw_idle(gpu.power_w)
+        state = self._engine.state
+        for reading in (node.reading for node in self._engine.nodes.values()):
+            for gpu in reading.gpus:
+                if (device := state.cluster.devices.get(gpu.id)) is None or gpu.id in state.holder:
+                    continue
+                if device.has_outsider:
+                    self._uses[gpu.id].saw_outsider(reading.at_s)
+                elif gpu.power_w is not None:
+                    self._uses[gpu.id].saw_idle(gpu.power_w)
 
-    async def _collect(self) -> None:
-        last: tuple[str, ...] = ()
-        # A file that cannot be deleted would come again for ever.
-        while (batch := spool.take(self._engine.home.meter)).paths not in ((), last):
-            self._store(batch.spans)
-            spool.drop(batch)
-            last = batch.paths
-            await asyncio.sleep(0)
+    async def _collect(self, open_too: bool) -> list[str]:
+        """Why some of the latest spans are left out. They wait in their nodes' spools."""
+        faults = []
+        nodes = [node for node in self._engine.nodes.values() if node.reading.gpus]
+        last: dict[str, tuple[str, ...]] = {}
+        while nodes:
+            taken = await asyncio.gather(*(_take(node, open_too) for node in nodes))
+            faults += [each for each in taken if isinstance(each, str)]
+            batches = {n: b for n, b in zip(nodes, taken, strict=True) if not isinstance(b, str)}
+            self._look_at_the_cards()
+            try:
+                self._store(batches)
+            except StoreError as error:
+                return [*faults, f"{error}."]
+            for node, batch in batches.items():
+                node.drop_spans(batch)
+            # A file that cannot be deleted would come again for ever.
+            nodes = [n for n, batch in batches.items() if batch.paths not in ((), last.get(n.name))]
+            last, open_too = {node.name: batches[node].paths for node in nodes}, False
+        return faults
 
-    def _open_spans(self) -> list[spool.Span]:
-        """What the meter has counted since its last span. The whole span will replace it."""
-        try:
-            saved = StateFile(self._engine.home.meter).load() or b""
-            spooler = msgspec.json.decode(saved, type=_MeterState).spooler
-        except msgspec.DecodeError:
-            return []
-        return [
-            spool.Span(gpu.id, spooler.start_s, gpu.measured_s - mark[1], gpu.energy_j - mark[0])
-            for gpu in self._engine.agent.reading.gpus
-            if gpu.energy_j is not None
-            and (mark := spooler.marks.get(gpu.id))
-            and gpu.measured_s > mark[1]
-        ]
-
-    def _store(self, metered: Sequence[spool.Span]) -> None:
+    def _store(self, batches: Mapping[NodeLink, spool.Batch]) -> None:
         engine = self._engine
-        excluded = {
-            gpu.id for gpu in engine.agent.reading.gpus
-        } - engine.state.cluster.devices.keys()
-        if not (ours := [span for span in metered if span.gpu_id not in excluded]):
+        excluded = {gpu.id for node in batches for gpu in node.reading.gpus}
+        excluded -= engine.state.cluster.devices.keys()
+        ours = [
+            (node.name, span)
+            for node, batch in batches.items()
+            for span in batch.spans
+            if span.gpu_id not in excluded
+        ]
+        if not ours:
             return
         held: defaultdict[str, list[Interval]] = defaultdict(list)
-        last_s = max(span.start_s + span.seconds for span in ours)
-        for entry in self._entries(min(span.start_s for span in ours)):
+        last_s = max(span.start_s + span.seconds for _, span in ours)
+        for entry in self._entries(min(span.start_s for _, span in ours)):
             for device in entry.devices if entry.started_at_s < last_s else ():
                 held[device].append((entry.started_at_s, entry.ended_at_s or last_s))
-        node = engine.agent.name
-        divided = [self._uses[each.gpu_id].divide(each, node, held[each.gpu_id]) for each in ours]
+        divided = [self._uses[s.gpu_id].divide(s, node, held[s.gpu_id]) for node, s in ours]
         spans.put_spans(engine.store, divided)
 
     def _entries(self, ended_after_s: float) -> list[Entry]:
@@ -141,3 +137,10 @@ class Accountant:
     def _running(self) -> list[Entry]:
         jobs = self._engine.state.jobs.values()
         return [entry_of(job, attempt) for job in jobs if (attempt := job.live_attempt)]
+
+
+async def _take(node: NodeLink, open_too: bool) -> spool.Batch | str:
+    try:
+        return await node.take_spans(open_too)
+    except WattshedError as error:
+        return str(error)

@@ -1,18 +1,26 @@
 """Requests that change jobs which are already in the queue, or the devices that they may use."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
 from wattshed.control import events
-from wattshed.control.admission import find_devices, resolve_needs
+from wattshed.control.admission import find_devices
 from wattshed.daemon import requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.outlook import deadline_warnings
-from wattshed.daemon.selection import select
-from wattshed.daemon.submission import check_spec, enqueue, refusal, require_room
+from wattshed.daemon.selection import select_permitted
+from wattshed.daemon.submission import (
+    check_count,
+    check_spec,
+    enqueue,
+    needs_of,
+    refusal,
+    require_room,
+)
 from wattshed.daemon.views import JobViews, device_views
 from wattshed.model.errors import BadInputError, WattshedError, located
 from wattshed.model.job import Job, JobSpec, Needs
@@ -32,7 +40,7 @@ _WHILE_WAITING = (
 
 
 def cancel(call: Call, request: requests.Cancel) -> object:
-    jobs = select(call, request)
+    jobs = select_permitted(call, request, "cancel it")
     ids = tuple(job.id for job in jobs if not job.ended)
     if jobs and not ids:
         call.notes.append(f"{_standing(jobs)}, so there is nothing to cancel.")
@@ -63,20 +71,23 @@ def edit(call: Call, request: requests.Edit) -> object:
 def retry(call: Call, request: requests.Retry) -> object:
     require_room(call)
     # A job that succeeded runs again only when it is named by itself, never as one of a sweep.
-    named = select(call, request)
+    named = select_permitted(call, request, "retry it")
     states = ("failed", "cancelled", "lost", *(["done"] if len(named) == 1 else []))
     jobs = [
         _revived(call, job, request.fields) for job in _in_states(call, request, states, "retried")
     ]
+    for user, count in Counter(job.user for job in jobs).items():
+        check_count(call.engine, user, count)
     try:
         call.engine.store.save(jobs)
     except StoreError as error:
         raise refusal(error) from None
     enqueue(call, jobs)
-    return JobViews(call.engine).summaries(jobs)
+    return JobViews(call).summaries(jobs)
 
 
 def drain(call: Call, request: requests.Drain) -> object:
+    call.require_admin("drain or resume devices")
     engine, cluster = call.engine, call.engine.state.cluster
     names: set[str] = set()
     for word in request.names or cluster.nodes:
@@ -84,13 +95,15 @@ def drain(call: Call, request: requests.Drain) -> object:
             names.add(word)
         else:
             names |= {device.id for device in find_devices(word, list(cluster.devices.values()))}
-    drained = engine.state.drained | names
+    drained = engine.state.fleet.drained | names
     if request.resume:
         # Resuming one device of a drained node leaves the node's other devices drained.
-        spelled_out = {d.id for d in cluster.devices.values() if d.node in engine.state.drained}
+        spelled_out = {
+            d.id for d in cluster.devices.values() if d.node in engine.state.fleet.drained
+        }
         resumed = names | {d.id for d in cluster.devices.values() if d.node in names}
         touched = {cluster.devices[id].node for id in resumed if id in cluster.devices}
-        drained = (engine.state.drained | spelled_out) - resumed - touched
+        drained = (engine.state.fleet.drained | spelled_out) - resumed - touched
     try:
         engine.store.save((), {"drained": sorted(drained)})
     except StoreError as error:
@@ -103,13 +116,13 @@ def drain(call: Call, request: requests.Drain) -> object:
 def _apply(call: Call, event: events.Event, ids: Collection[int]) -> object:
     call.engine.dispatch(event)
     call.commit()
-    return JobViews(call.engine).summaries(call.engine.jobs(list(ids)))
+    return JobViews(call).summaries(call.engine.jobs(list(ids)))
 
 
 def _in_states(
     call: Call, request: requests.Selection, states: Collection[str], verb: str
 ) -> list[Job]:
-    jobs = select(call, request)
+    jobs = select_permitted(call, request, "change it")
     fitting = [job for job in jobs if job.state in states]
     if jobs and not fitting:
         raise BadInputError(f"{_standing(jobs)}, and cannot be {verb}.")
@@ -128,9 +141,12 @@ def _standing(jobs: list[Job]) -> str:
 def _edited(call: Call, job: Job, fields: Mapping[str, Any]) -> tuple[JobSpec, Needs]:
     with located(f"job {job.id}"):
         allowed = _WHILE_RUNNING if job.live_attempt else _WHILE_WAITING
+        allowed -= {"node"} if job.spec.interactive else set()
         if fixed := sorted(fields.keys() - allowed):
             when = " while it runs" if fixed[0] in _WHILE_WAITING else ""
             raise BadInputError(f"its {fixed[0].removesuffix('_bytes')} cannot be changed{when}.")
+        if "on_end" in fields and not call.owns(job):
+            raise WattshedError(f"on_end runs as {job.user}, so only they may change it.")
         merged = msgspec.to_builtins(job.spec) | dict(fields)
         try:
             spec = msgspec.convert({k: v for k, v in merged.items() if v is not None}, JobSpec)
@@ -139,9 +155,7 @@ def _edited(call: Call, job: Job, fields: Mapping[str, Any]) -> tuple[JobSpec, N
         if spec.max_running and not spec.group:
             raise BadInputError("max_running needs a group.")
         moved = not _NEEDS.isdisjoint(fields)
-        return check_spec(spec), resolve_needs(
-            spec, call.engine.state.cluster
-        ) if moved else job.needs
+        return check_spec(spec), needs_of(call.engine, spec, job.user) if moved else job.needs
 
 
 def _revived(call: Call, job: Job, fields: Mapping[str, Any]) -> Job:

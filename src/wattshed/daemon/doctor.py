@@ -1,10 +1,12 @@
 """What is wrong with this queue, and what to do about it."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from wattshed.config.home import on_network_filesystem
 from wattshed.control.budget import excess_w
@@ -12,14 +14,17 @@ from wattshed.daemon import requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.reasons import waiting_for
+from wattshed.daemon.roster import Roster
 from wattshed.daemon.submission import MIN_FREE_BYTES
 from wattshed.daemon.upkeep import Upkeep
-from wattshed.daemon.views import device_views
+from wattshed.daemon.views import View, device_views
+from wattshed.model.readings import Reading
 from wattshed.model.text import counted
 from wattshed.model.type_names import short_type
 from wattshed.model.units import format_size
 
 _LOW_FREE_BYTES = 1 << 30
+_MOST_SKEW_S = 2.0
 
 
 class Finding(Struct, frozen=True):
@@ -32,8 +37,14 @@ async def doctor(upkeep: Upkeep, call: Call, request: requests.Doctor) -> object
     engine = call.engine
     await engine.agent.check_power(again=True)
     await engine.agent.refresh(fresh=True)
-    checks = _settings(engine, upkeep), _storage(engine), _devices(engine), _energy(engine)
-    return [finding for check in (*checks, _power(engine), _jobs(engine)) for finding in check]
+    findings = [*_settings(engine, upkeep), *_storage(engine), *_cluster(engine, upkeep.roster)]
+    views = device_views(engine, everything=True)
+    for name, node in engine.nodes.items():
+        own = [view for view in views if view["node"] == name]
+        where = f"{name}: " if len(engine.state.fleet.nodes) > 1 else ""
+        for each in (*_devices(node.reading, own), *_energy(node.reading)):
+            findings.append(replace(each, message=where + each.message))
+    return [*findings, *_power(engine), *_jobs(engine)]
 
 
 def _settings(engine: Engine, upkeep: Upkeep) -> Iterator[Finding]:
@@ -59,9 +70,21 @@ def _storage(engine: Engine) -> Iterator[Finding]:
         yield Finding("disk", "problem", message)
 
 
-def _devices(engine: Engine) -> Iterator[Finding]:
-    reading = engine.agent.reading
-    views = device_views(engine, everything=True)
+def _cluster(engine: Engine, roster: Roster) -> Iterator[Finding]:
+    if os.path.isdir(engine.home.cluster) and not roster.transport_works:
+        yield Finding("cluster", "problem", f"Ray does not answer. See {engine.home.cluster}/*.log")
+    for name, why in roster.refusals.items():
+        yield Finding("cluster", "problem", f"{name} was refused: {why}")
+    for name in roster.members:
+        if (lag_s := roster.lag_s(name)) is None:
+            message = f"{name} is out of reach. If for good, run: wattshed cluster leave {name}"
+            yield Finding("cluster", "problem", message)
+        elif abs(lag_s) > _MOST_SKEW_S:
+            message = f"the clock of {name} is {abs(lag_s):.0f} s off, and so are its jobs' times."
+            yield Finding("cluster", "problem", f"{message} Run NTP on every node.")
+
+
+def _devices(reading: Reading, views: list[View]) -> Iterator[Finding]:
     gpus = [view for view in views if view["label"].startswith("gpu")]
     if reading.driver_fault and reading.expects_gpus:
         message = f"{reading.driver_fault.rstrip('.')}. Jobs that need a GPU wait until it works."
@@ -81,8 +104,7 @@ def _devices(engine: Engine) -> Iterator[Finding]:
             yield Finding("devices", "ok", f"{name} is {view['state']}.")
 
 
-def _energy(engine: Engine) -> Iterator[Finding]:
-    reading = engine.agent.reading
+def _energy(reading: Reading) -> Iterator[Finding]:
     for gpu in reading.gpus:
         if gpu.energy_j is None and not gpu.fault:
             message = f"gpu{gpu.index} reports neither energy nor power, so its joules are unknown."
@@ -96,8 +118,10 @@ def _energy(engine: Engine) -> Iterator[Finding]:
 
 
 def _power(engine: Engine) -> Iterator[Finding]:
-    faults = engine.agent.power.faults
-    if not engine.agent.reading.gpus:
+    faults = {
+        id: fault for node in engine.nodes.values() for id, fault in node.power_faults.items()
+    }
+    if not any(node.reading.gpus for node in engine.nodes.values()):
         return
     for node in engine.state.cluster.nodes.values():
         if over_w := excess_w(engine.state, node):

@@ -26,25 +26,36 @@ from wattshed.estimation.estimator import Estimator
 from wattshed.estimation.history import History
 from wattshed.model.job import Job
 from wattshed.node.agent import Agent
+from wattshed.node.link import NodeLink
 from wattshed.store.database import Store, StoreError
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, home: Home, store: Store, settings: Settings, node_name: str) -> None:
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        settings: Settings,
+        node_name: str,
+        address: str = "127.0.0.1",
+    ) -> None:
         self.home = home
         self.store = store
         self.control = Control(store.live_jobs(), Estimator(store.fact("history", History)))
         self.state = self.control.state
-        self.agent = Agent(node_name, home, settings, self.dispatch)
+        self.agent = Agent(node_name, home, settings, self.dispatch, address)
+        # The nodes that are within reach, and the folder in which each node keeps its logs.
+        self.nodes: dict[str, NodeLink] = {node_name: self.agent}
+        self.homes = {node_name: home}
         self.planner = Planner(self.state, self.dispatch)
         # Why the last save failed. While it is set, nothing new starts.
         self.store_fault: str | None = None
         self.on_saved: Callable[[list[Job]], None] = lambda jobs: None
         self._unsaved: dict[int, Job] = {}
         self._behind_save: list[Instruction] = []
-        self._flush_due = False
+        self._flush_due = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
 
     @property
@@ -62,13 +73,17 @@ class Engine:
         await self.agent.join()
 
     def configure(self, settings: Settings) -> None:
-        self.agent.settings = settings
+        for node in self.nodes.values():
+            node.configure(settings)
         with suppress(StoreError):
             self.store.save((), {"settings": settings})
         defaults = settings.goal, settings.max_slowdown, settings.share, settings.share_rule
-        self.dispatch(events.Configured(time.time(), *defaults))
+        quotas = settings.quotas if self.home.system else None
+        self.dispatch(events.Configured(time.time(), *defaults, quotas))
 
     def dispatch(self, event: events.Event) -> None:
+        if self._closed:
+            return
         try:
             instructions = self.control.handle(event)
         except Exception:
@@ -93,6 +108,8 @@ class Engine:
     def flush(self) -> None:
         """Save all that has changed in one transaction, then do what was waiting for that."""
         self._flush_due = False
+        if self._closed:
+            return
         saved = self._save()
         waiting, self._behind_save = self._behind_save, []
         unstarted = set()
@@ -121,6 +138,7 @@ class Engine:
                 estimator.unsaved = False
 
     def close(self) -> None:
+        self._closed = True
         self._save()
         self.save_history()
         self.planner.close()
@@ -143,22 +161,15 @@ class Engine:
 
     def _carry_out(self, instruction: Instruction) -> None:
         match instruction:
-            case Start():
-                self.agent.start(instruction, self.store.environment(instruction.job.environment))
-            case RunHook():
-                self.agent.run_hook(
-                    instruction, self.store.environment(instruction.job.environment)
-                )
-            case Adjust():
-                self.agent.adjust(instruction)
-            case Stop():
-                self.agent.stop(instruction)
-            case Forget():
-                self.agent.forget(instruction)
             case Replan():
                 self.planner.request()
             case Wake():
                 self._wake_at(instruction.at_s)
+            # A node that is out of reach is told all that still matters when it joins again.
+            case Start() | RunHook() if node := self.nodes.get(instruction.node):
+                node.carry_out(instruction, self.store.environment(instruction.job.environment))
+            case Adjust() | Stop() | Forget() if node := self.nodes.get(instruction.node):
+                node.carry_out(instruction, {})
 
     def _wake_at(self, at_s: float) -> None:
         if self._alarm:

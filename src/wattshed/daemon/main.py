@@ -9,13 +9,18 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any
 
-from wattshed.client.connection import MAX_REQUEST_BYTES
-from wattshed.config.home import Home
+from wattshed.cluster.membership import Membership, head_socket, nodes_socket, read_membership
+from wattshed.cluster.programs import keep_link_running, keep_ray_running, stop_ray
+from wattshed.config.home import Home, system_link
 from wattshed.config.settings import Settings, read_settings
 from wattshed.daemon.engine import Engine
+from wattshed.daemon.listener import Listener, Serve
+from wattshed.daemon.member import Member
 from wattshed.daemon.server import Server
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.host import sockets
@@ -28,7 +33,7 @@ _MAX_LOG_BYTES = 4 << 20
 logger = logging.getLogger("wattshed.daemon")
 
 
-def run_daemon(home: Home, ready: Callable[[], None] = lambda: None) -> bool:
+def run_daemon(home: Home, ready: Callable[[], None] | None = None) -> bool:
     """Serve until told to stop. False at once if this queue already has a daemon."""
     home.create()
     if try_lock(home.lock) is None:
@@ -39,36 +44,99 @@ def run_daemon(home: Home, ready: Callable[[], None] = lambda: None) -> bool:
     gc.set_threshold(100_000)  # Listing a long queue would otherwise be mostly collections.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.raiseExceptions = False  # The log's disk may be full.
-    store = Store(home.database)
-    try:
-        settings = _settings(home, store)
-        asyncio.run(_serve(Engine(home, store, settings, _node_name(store)), ready))
-    finally:
-        store.close()
+    if home.system:
+        _announce(home)
+    while asyncio.run(_serve(home, ready)):
+        ready = None
     return True
 
 
-async def _serve(engine: Engine, ready: Callable[[], None]) -> None:
-    stopping = asyncio.Event()
+async def _serve(home: Home, ready: Callable[[], None] | None) -> bool:
+    """Whether to start again."""
+    loop = asyncio.get_running_loop()
+    stopped: asyncio.Future[bool] = loop.create_future()
+
+    def stop(restart: bool) -> None:
+        if not stopped.done():
+            stopped.set_result(restart)
+
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        loop.add_signal_handler(number, stop, False)
+    membership = read_membership(home)
+    with ExitStack() as stack:
+        if membership and membership.role == "member":
+            node, serve = await _as_member(stack, home, membership, stop)
+        else:
+            node, serve = await _as_head(stack, home, membership, stop)
+        stack.callback(_unlink, home.socket)
+        stack.callback((await Listener(home, node, serve).start()).close)
+        if membership and membership.secret:
+            _run(stack, keep_ray_running(home), stop)
+        logger.info("serving %s as pid %d", home.path, os.getpid())
+        if ready:
+            ready()
+        await stopped
+    if membership and membership.secret:
+        await stop_ray(home)
+    return stopped.result()
+
+
+async def _as_head(
+    stack: ExitStack, home: Home, membership: Membership | None, stop: Callable[[bool], None]
+) -> tuple[str, Serve]:
+    """A queue of one machine is a head with no members."""
+    store = stack.enter_context(closing(Store(home.database)))
+    address = membership.address if membership else "127.0.0.1"
+    engine = Engine(home, store, _settings(home, store), _node_name(store, membership), address)
+    stack.callback(engine.close)
     upkeep = Upkeep(engine)
+    upkeep.roster.begin()
     await engine.begin()
-    server = await asyncio.start_unix_server(
-        Server(engine, upkeep, stopping.set).serve,
-        sock=sockets.listen(engine.home.socket),
-        limit=MAX_REQUEST_BYTES,
-        backlog=1024,
-    )
-    logger.info("serving %s as pid %d", engine.home.path, os.getpid())
-    ready()
-    ticking = asyncio.create_task(upkeep.run())
-    ticking.add_done_callback(lambda _: stopping.set())
-    await stopping.wait()
-    server.close()
-    engine.close()
+    server = Server(engine, upkeep, stop)
+    if membership:
+        await _take_streams(stack, nodes_socket(home), partial(upkeep.roster.attend, server.answer))
+        _run(stack, keep_link_running(home, upkeep.roster.note_transport), stop)
+    _run(stack, upkeep.run(), stop)
+    return engine.agent.name, server.answer
+
+
+async def _as_member(
+    stack: ExitStack, home: Home, membership: Membership, stop: Callable[[bool], None]
+) -> tuple[str, Serve]:
+    member = stack.enter_context(closing(Member(home, membership, stop)))
+    await _take_streams(stack, head_socket(home), member.attend)
+    return membership.name, member.answer
+
+
+async def _take_streams(
+    stack: ExitStack,
+    path: str,
+    attend: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]],
+) -> None:
+    stack.callback((await asyncio.start_unix_server(attend, sock=sockets.listen(path))).close)
+
+
+def _run(stack: ExitStack, work: Coroutine[Any, Any, None], stop: Callable[[bool], None]) -> None:
+    """The daemon ends if this does."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: stop(False))
+    stack.callback(task.cancel)
+
+
+def _announce(home: Home) -> None:
+    """Tell this host's clients where the system queue is."""
+    link = system_link()
     with suppress(OSError):
-        os.unlink(engine.home.socket)
+        if not os.path.isdir(os.path.dirname(link)):
+            os.makedirs(os.path.dirname(link))
+            os.chmod(os.path.dirname(link), 0o755)
+        _unlink(link)
+        os.symlink(home.path, link)
+
+
+def _unlink(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def _settings(home: Home, store: Store) -> Settings:
@@ -81,11 +149,12 @@ def _settings(home: Home, store: Store) -> Settings:
         raise
 
 
-def _node_name(store: Store) -> str:
+def _node_name(store: Store, membership: Membership | None) -> str:
     """Kept from the first start, so that jobs are still ours after the host is renamed."""
     name = store.fact("node", str)
     if name is None:
-        store.save((), {"node": (name := socket.gethostname().split(".")[0])})
+        name = (membership and membership.name) or socket.gethostname().split(".")[0]
+        store.save((), {"node": name})
     return name
 
 

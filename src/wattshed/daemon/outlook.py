@@ -10,7 +10,7 @@ from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.planner import plan_at_once
 from wattshed.daemon.selection import select_one
-from wattshed.daemon.views import JobViews, View, device_views
+from wattshed.daemon.views import JobViews, View, device_labels, device_views
 from wattshed.model.deadlines import iso_time
 from wattshed.model.job import Job
 from wattshed.model.plan import Plan, Slot, known
@@ -49,9 +49,9 @@ async def explain(call: Call, request: requests.Explain) -> object:
     ]
     devices_of = {each.job: each.devices for each in forecast.slots}
     devices_of |= {id: pace.attempt.devices for id, pace in state.paces.items()}
-    out_of_service = [d for d in state.cluster.devices.values() if state.obstacle(d)]
+    out_of_service = [d for d in state.cluster.devices.values() if state.fleet.obstacle(d)]
     return {
-        "job": JobViews(engine).detail(job),
+        "job": JobViews(call).detail(job),
         "why": own.why if own else job.attempts[-1].why if job.attempts else None,
         "slot": own and _slot(engine, job, own),
         "behind": [id for id in ahead if own and not set(own.devices).isdisjoint(devices_of[id])],
@@ -64,7 +64,7 @@ async def explain(call: Call, request: requests.Explain) -> object:
                 for each in refusals(state.usable, job.needs)
             ),
             *(
-                {**_named(engine, [each.id]), "why": state.obstacle(each)}
+                {**_named(engine, [each.id]), "why": state.fleet.obstacle(each)}
                 for each in out_of_service
             ),
         ],
@@ -129,7 +129,8 @@ def _slot(engine: Engine, job: Job, slot: Slot) -> View:
     return {
         "job": job.id,
         "name": job.spec.name,
-        "state": job.state,
+        "state": engine.state.state_of(job),
+        "user": job.user,
         **_named(engine, slot.devices),
         "start": iso_time(known(slot.start_s)),
         "end": iso_time(end_s),
@@ -150,6 +151,6 @@ def _named(engine: Engine, ids: Sequence[str]) -> View:
     return {
         "node": devices[0].node if devices else None,
         "devices": ids,
-        "device_labels": [device.label for device in devices],
+        "device_labels": device_labels(engine.state.cluster, (device.id for device in devices)),
         "device_types": [device.type for device in devices],
     }

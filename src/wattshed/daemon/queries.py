@@ -5,10 +5,14 @@ import os
 from wattshed import __version__
 from wattshed.daemon import requests
 from wattshed.daemon.call import Call
-from wattshed.daemon.selection import select_ids, select_one
+from wattshed.daemon.roster import Roster
+from wattshed.daemon.selection import foreign, select_ids, select_one
 from wattshed.daemon.views import JobViews, device_views
+from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.model.job import Job
-from wattshed.model.text import counted
+from wattshed.model.text import counted, quoted
+from wattshed.node.archive import LogQuery
+from wattshed.node.orders import log_path, owner_of, rank_of
 
 _RECENTLY_ENDED = 10
 
@@ -21,14 +25,31 @@ def list_jobs(call: Call, request: requests.List) -> object:
         ids = engine.store.ids_between(0, engine.store.next_id())
     else:
         ids = [*engine.state.jobs, *engine.unsaved, *engine.store.ids_ended_last(_RECENTLY_ENDED)]
-    jobs = [job for job in engine.jobs(ids) if not request.states or job.state in request.states]
+    jobs = engine.jobs(ids)
+    if request.states:
+        jobs = [job for job in jobs if engine.state.state_of(job) in request.states]
     if request.most_waiting is not None:
         jobs = _without_the_back_of_the_queue(call, jobs, request.most_waiting)
-    return JobViews(engine).summaries(jobs)
+    return JobViews(call).summaries(jobs)
 
 
 def show(call: Call, request: requests.Show) -> object:
-    return JobViews(call.engine).detail(select_one(call, request))
+    return JobViews(call).detail(select_one(call, request))
+
+
+async def log(call: Call, request: requests.Log) -> object:
+    engine, job = call.engine, select_one(call, request)
+    if not call.may_touch(job):
+        raise foreign(job, "read its log")
+    nodes = [share.node for attempt in reversed(job.attempts) for share in attempt.placement]
+    if not nodes:
+        return None
+    if (name := request.node or nodes[0]) not in nodes:
+        raise BadInputError(f"job {job.id} has not run on {quoted(name)}.")
+    if (node := engine.nodes.get(name)) is None:
+        raise WattshedError(f"the log of job {job.id} is on {name}, which is out of reach.")
+    path, owner = log_path(node.home, job, rank_of(job, name)), owner_of(node.home, job)
+    return await node.read_log(LogQuery(path, owner, request.offset, request.most))
 
 
 async def devices(call: Call, request: requests.Devices) -> object:
@@ -37,24 +58,33 @@ async def devices(call: Call, request: requests.Devices) -> object:
 
 
 def groups(call: Call, request: requests.Groups) -> object:
-    return call.engine.store.groups()
+    return call.engine.store.groups(call.user)
 
 
-def status(call: Call, request: requests.Status) -> object:
-    state = call.engine.state
+def status(roster: Roster, call: Call, request: requests.Status) -> object:
+    state, is_head = call.engine.state, os.path.isdir(call.engine.home.cluster)
     return {
         "running": True,
         "pid": os.getpid(),
         "version": __version__,
         "home": call.engine.home.path,
         "node": call.engine.agent.name,
+        "system": call.engine.home.system,
+        "role": "head" if is_head else None,
+        "fault": "Ray does not answer." if is_head and not roster.transport_works else None,
         "jobs_running": len(state.paces),
         "jobs_waiting": sum(job.state in ("queued", "held") for job in state.jobs.values()),
     }
 
 
 def _without_the_back_of_the_queue(call: Call, jobs: list[Job], most: int) -> list[Job]:
-    hidden = set([job.id for job in jobs if job.state in ("queued", "held")][most:])
+    """The front of each user's waiting jobs stays, so that nobody's are hidden behind another's."""
+    waiting: dict[str, list[int]] = {}
+    for job in jobs:
+        if job.state in ("queued", "held"):
+            waiting.setdefault(job.user, []).append(job.id)
+    each = max(most // len(waiting), min(most, 1)) if waiting else 0
+    hidden = {id for ids in waiting.values() for id in ids[each:]}
     if hidden:
         call.notes.append(
             f"... and {counted(len(hidden), 'more waiting job')}. See: wattshed --all"

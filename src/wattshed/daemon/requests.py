@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from wattshed.model.job import JobSpec, State
+from wattshed.model.log_format import PIECE_BYTES
 
 Word = Annotated[str, Meta(max_length=4096)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -45,6 +46,14 @@ class List(Selection, frozen=True, kw_only=True):
 
 class Show(Selection, frozen=True, kw_only=True):
     pass
+
+
+class Log(Selection, frozen=True, kw_only=True):
+    """A negative `offset` counts from the end."""
+
+    node: Word | None = None
+    offset: Annotated[int, Meta(ge=-(2**60), le=2**60)] = 0
+    most: Annotated[int, Meta(ge=0, le=PIECE_BYTES)] = PIECE_BYTES
 
 
 class Plan(Request, frozen=True, kw_only=True):
@@ -111,5 +120,19 @@ class Groups(Request, frozen=True, kw_only=True):
     pass
 
 
-class Shutdown(Request, frozen=True, kw_only=True):
+class Cost(Request, frozen=True, kw_only=True):
     pass
+
+
+class Nodes(Request, frozen=True, kw_only=True):
+    pass
+
+
+class Leave(Request, frozen=True, kw_only=True):
+    name: Word
+    force: bool = False
+
+
+class Shutdown(Request, frozen=True, kw_only=True):
+    # Start again at once, in whatever place the home now has in a cluster.
+    restart: bool = False

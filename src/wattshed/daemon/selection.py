@@ -5,14 +5,29 @@ from collections.abc import Iterable
 
 from wattshed.daemon.call import Call
 from wattshed.daemon.requests import Selection
-from wattshed.model.errors import BadInputError, suggestion
+from wattshed.model.errors import BadInputError, WattshedError, suggestion
 from wattshed.model.job import Job
-from wattshed.model.text import quoted
+from wattshed.model.text import counted, quoted
 from wattshed.store.database import Store
 
 
 def select(call: Call, selection: Selection) -> list[Job]:
     return call.engine.jobs(select_ids(call, selection))
+
+
+def select_permitted(call: Call, selection: Selection, verb: str) -> list[Job]:
+    """Those that the caller may change. Others' are left out, or refused if that leaves none."""
+    jobs = select(call, selection)
+    others = [job for job in jobs if not call.may_touch(job)]
+    if others and len(others) == len(jobs):
+        raise foreign(others[0], verb)
+    if others:
+        call.warnings.append(f"{counted(len(others), 'job')} of other users were left alone.")
+    return [job for job in jobs if call.may_touch(job)]
+
+
+def foreign(job: Job, verb: str) -> WattshedError:
+    return WattshedError(f"job {job.id} is {job.user}'s. Only they or an admin may {verb}.")
 
 
 def select_ids(call: Call, selection: Selection) -> list[int]:
@@ -48,8 +63,10 @@ def _ids(store: Store, user: str, word: str) -> list[int]:
             return ids
         pruned = " It has been pruned." if 0 < first == last < store.next_id() else ""
         raise BadInputError(f"there is no job {'in the range ' if span[2] else ''}{word}.{pruned}")
-    if ids := store.ids_in_group(word):
-        return ids
-    raise BadInputError(
-        f"{quoted(word)} is not a job's id, a range or a group.{suggestion(word, store.groups())}"
-    )
+    owners = store.ids_in_group(word)
+    if user in owners or len(owners) == 1:
+        return owners.get(user) or owners.popitem()[1]
+    if owners:
+        raise BadInputError(f"{' and '.join(owners)} each have a group {quoted(word)}. Use ids.")
+    hint = suggestion(word, store.groups(user))
+    raise BadInputError(f"{quoted(word)} is not a job's id, a range or a group.{hint}")

@@ -1,39 +1,33 @@
-"""The daemon's socket. No request, however wrong, can end the daemon.
-
-A connection carries one request. The reply is a line with a header and then, unless that holds an
-`error`, a line with the answer. Both are JSON.
-"""
+"""From a request to the function that serves it, and from that to the reply."""
 
 import asyncio
 import inspect
 import logging
 import os
-import pwd
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 import msgspec
 
-from wattshed.client.connection import MAX_REQUEST_BYTES
-from wattshed.daemon import changes, outlook, queries, requests
-from wattshed.daemon.call import Call
+from wattshed.daemon import changes, nodes, outlook, queries, requests
+from wattshed.daemon.call import Call, Caller
 from wattshed.daemon.doctor import doctor
 from wattshed.daemon.engine import Engine
+from wattshed.daemon.listener import failure, reply, user_name
 from wattshed.daemon.submission import submit
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.daemon.waiting import Waiters
-from wattshed.host.sockets import peer
 from wattshed.model.errors import BadInputError, WattshedError
 
-_READ_TIMEOUT_S = 60.0
 logger = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, engine: Engine, upkeep: Upkeep, stop: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, upkeep: Upkeep, stop: Callable[[bool], None]) -> None:
+        self._stop = stop
+        self._owner = Caller(os.geteuid(), user_name(os.geteuid()), engine.agent.name)
         self._engine = engine
         self._upkeep = upkeep
         waiters = Waiters()
@@ -42,9 +36,11 @@ class Server:
             requests.Submit: submit,
             requests.List: queries.list_jobs,
             requests.Show: queries.show,
+            requests.Log: queries.log,
+            requests.Cost: lambda call, request: engine.settings.cost,
             requests.Devices: queries.devices,
             requests.Groups: queries.groups,
-            requests.Status: queries.status,
+            requests.Status: partial(queries.status, upkeep.roster),
             requests.Plan: outlook.plan,
             requests.Explain: outlook.explain,
             requests.Wait: waiters.wait,
@@ -57,40 +53,30 @@ class Server:
             requests.Prune: upkeep.prune,
             requests.History: upkeep.accountant.history,
             requests.Doctor: partial(doctor, upkeep),
-            requests.Shutdown: lambda call, request: stop(),
+            requests.Shutdown: self._shut_down,
+            requests.Nodes: partial(nodes.list_nodes, upkeep.roster),
+            requests.Leave: partial(nodes.leave, upkeep.roster),
         }
         self._decoder = msgspec.json.Decoder(reduce(or_, self._handlers))
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, asyncio.CancelledError):
-            writer.write(await self._reply(reader, peer(writer.get_extra_info("socket"))[1]))
-            await writer.drain()
-        writer.close()
-
-    async def _reply(self, reader: asyncio.StreamReader, uid: int) -> bytes:
-        call = Call(self._engine, _user_name(uid))
+    async def answer(
+        self, caller: Caller, line: bytes, gone: Callable[[], Awaitable[object]]
+    ) -> bytes:
+        if not self._engine.home.system:  # Its owner may have another name on another node.
+            caller = self._owner._replace(node=caller.node)
+        call = Call(self._engine, caller)
         try:
-            if uid != os.geteuid():
-                raise WattshedError("this queue belongs to another user.")
-            answer = msgspec.json.encode(await self._answer(call, await self._read(reader), reader))
+            return reply(
+                await self._serve(call, self._decode(line), gone), call.warnings, call.notes
+            )
         except WattshedError as error:
-            return _line({"error": str(error), "status": error.exit_status})
+            return failure(error)
         except Exception as error:
             logger.exception("a request failed")
-            message = (
-                f"the daemon could not do that ({error!r}). See {self._engine.home.daemon_log}"
-            )
-            return _line({"error": message, "status": 1})
-        return _line({"warnings": call.warnings, "notes": call.notes}) + answer + b"\n"
+            log = self._engine.home.daemon_log
+            return failure(WattshedError(f"the daemon could not do that ({error!r}). See {log}"))
 
-    async def _read(self, reader: asyncio.StreamReader) -> requests.Request:
-        try:
-            line = await asyncio.wait_for(reader.readline(), _READ_TIMEOUT_S)
-        except (TimeoutError, ConnectionError):
-            raise BadInputError("the request did not arrive.") from None
-        except ValueError:
-            limit = MAX_REQUEST_BYTES >> 20
-            raise BadInputError(f"the request is larger than the limit of {limit} MiB.") from None
+    def _decode(self, line: bytes) -> requests.Request:
         try:
             request: requests.Request = self._decoder.decode(line)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -100,8 +86,8 @@ class Server:
             ) from None
         return request
 
-    async def _answer(
-        self, call: Call, request: requests.Request, reader: asyncio.StreamReader
+    async def _serve(
+        self, call: Call, request: requests.Request, gone: Callable[[], Awaitable[object]]
     ) -> object:
         await self._upkeep.reload_files()
         if self._upkeep.settings_fault and not isinstance(request, requests.Doctor):
@@ -112,26 +98,17 @@ class Server:
         if not isinstance(request, requests.Wait):
             return await answer
         # A wait may last for weeks, so it is dropped when its client goes.
-        waiting = asyncio.create_task(answer)
-        gone = asyncio.create_task(_until_closed(reader))
-        gone.add_done_callback(lambda _: waiting.cancel())
+        waiting, leaving = asyncio.create_task(answer), asyncio.ensure_future(gone())
         try:
-            return await waiting
+            await asyncio.wait([waiting, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not waiting.done():
+                raise WattshedError("the client has gone.")
+            return waiting.result()
         finally:
-            gone.cancel()
+            waiting.cancel()
+            leaving.cancel()
 
-
-async def _until_closed(reader: asyncio.StreamReader) -> None:
-    with suppress(OSError):
-        await reader.read(1)
-
-
-def _line(header: dict[str, object]) -> bytes:
-    return msgspec.json.encode(header) + b"\n"
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+    def _shut_down(self, call: Call, request: requests.Shutdown) -> None:
+        if call.caller.uid != os.geteuid():
+            raise WattshedError("only root may stop this host's daemon.")
+        self._stop(request.restart)

@@ -13,13 +13,14 @@ from wattshed.config.grid import MAX_JOBS
 from wattshed.control import events
 from wattshed.control.admission import resolve_needs
 from wattshed.daemon.call import Call
+from wattshed.daemon.engine import Engine
 from wattshed.daemon.outlook import deadline_warnings
 from wattshed.daemon.requests import Batch, Submit
 from wattshed.daemon.selection import resolve
 from wattshed.daemon.views import JobViews
 from wattshed.model.errors import BadInputError, WattshedError, located
-from wattshed.model.job import Job, JobSpec
-from wattshed.model.text import quoted
+from wattshed.model.job import Job, JobSpec, Needs
+from wattshed.model.text import counted, quoted
 from wattshed.store.database import StoreError, environment_digest
 
 MAX_DEPENDENCIES = 1_000_000
@@ -32,8 +33,11 @@ async def submit(call: Call, request: Submit) -> object:
     engine = call.engine
     if engine.agent.reading.gpus or engine.agent.reading.expects_gpus:
         await engine.agent.refresh(fresh=True)
+    if engine.home.system and call.caller.uid == 0:
+        raise BadInputError("a system queue runs no job as root. Submit it as an ordinary user.")
+    request = replace(request, id=f"{call.caller.uid}:{request.id}")
     if (earlier := engine.store.submitted_by(request.id)) is not None:
-        return JobViews(engine).summaries(engine.jobs(list(earlier)))
+        return JobViews(call).summaries(engine.jobs(list(earlier)))
     jobs = _make_jobs(call, request)
     if any(_starts_container(job.spec) for job in jobs):
         call.warnings.append(
@@ -42,11 +46,11 @@ async def submit(call: Call, request: Submit) -> object:
         )
     if request.dry_run:
         call.warnings += deadline_warnings(engine, jobs)
-        return [view | {"id": None} for view in JobViews(engine).summaries(jobs)]
+        return [view | {"id": None} for view in JobViews(call).summaries(jobs)]
     _store(call, request, jobs)
     enqueue(call, jobs)
     call.warnings += deadline_warnings(engine, jobs)
-    return JobViews(engine).summaries(jobs)
+    return JobViews(call).summaries(jobs)
 
 
 def enqueue(call: Call, jobs: Sequence[Job]) -> None:
@@ -81,17 +85,29 @@ def _store(call: Call, request: Submit, jobs: list[Job]) -> None:
 
 
 def _make_jobs(call: Call, request: Submit) -> list[Job]:
-    if sum(len(batch.specs) for batch in request.batches) > MAX_JOBS:
+    if (count := sum(len(batch.specs) for batch in request.batches)) > MAX_JOBS:
         raise BadInputError(f"that is more than the limit of {MAX_JOBS:,} jobs at once.")
+    check_count(call.engine, call.user, count)
     check_packed([*request.environment, *request.environment.values()])
     engine, now_s, digest = call.engine, time.time(), environment_digest(request.environment)
     next_id = engine.store.next_id()
+    uid, origin = call.caller.uid if engine.home.system else None, call.caller.node
     made: list[tuple[Batch, list[Job]]] = []
     for batch in request.batches:
         with located(batch.place):
             specs = [_grouped(check_spec(spec), batch, next_id) for spec in batch.specs]
+            specs = [_beside_its_terminal(spec, origin) for spec in specs]
             jobs = [
-                Job(id, spec, resolve_needs(spec, engine.state.cluster), call.user, now_s, digest)
+                Job(
+                    id,
+                    spec,
+                    needs_of(engine, spec, call.user),
+                    call.user,
+                    now_s,
+                    digest,
+                    uid,
+                    origin,
+                )
                 for id, spec in enumerate(specs, start=next_id)
             ]
         made.append((batch, jobs))
@@ -106,12 +122,40 @@ def _grouped(spec: JobSpec, batch: Batch, first_id: int) -> JobSpec:
     return replace(spec, group=f"grid-{first_id}") if is_grid and spec.group is None else spec
 
 
+def _beside_its_terminal(spec: JobSpec, origin: str) -> JobSpec:
+    if spec.interactive and spec.node not in (None, origin):
+        raise BadInputError(f"a shell runs where it is asked for. Log in to {spec.node} first.")
+    return replace(spec, node=origin) if spec.interactive else spec
+
+
+def needs_of(engine: Engine, spec: JobSpec, user: str) -> Needs:
+    needs, quotas = resolve_needs(spec, engine.state.cluster), engine.state.fair_share.quotas
+    most = quotas.of(user).max_gpus if quotas else None
+    if most is not None and needs.gpus * needs.nodes > most:
+        raise BadInputError(f"{user} may hold at most {counted(most, 'GPU')} at once (max_gpus).")
+    return needs
+
+
+def check_count(engine: Engine, user: str, more: int) -> None:
+    if (quotas := engine.state.fair_share.quotas) and (
+        most := quotas.of(user).max_jobs
+    ) is not None:
+        had = sum(job.user == user and not job.ended for job in engine.state.jobs.values())
+        if had + more > most:
+            raise BadInputError(
+                f"{user} may have at most {counted(most, 'unfinished job')} (max_jobs), "
+                f"and has {had:,}."
+            )
+
+
 def check_spec(spec: JobSpec) -> JobSpec:
     texts = [spec.directory, spec.output or "", spec.on_end or "", *spec.command]
     check_packed([*texts, *spec.variables, *spec.variables.values()])
     if spec.interactive and (spec.restartable or spec.retries or spec.trial):
         raise BadInputError("an interactive job cannot be restarted or retried.")
-    if spec.share and (spec.gpus or 1) > 1:
+    if spec.nodes > 1 and (spec.service or spec.interactive):
+        raise BadInputError("a service or a shell cannot span nodes.")
+    if spec.share and (spec.gpus or 1) * spec.nodes > 1:
         raise BadInputError("only a job of one GPU can share it.")
     return spec
 

@@ -12,8 +12,8 @@ from wattshed.daemon.accounting import Accountant
 from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.profiles import ProfileFolder
+from wattshed.daemon.roster import Roster
 from wattshed.model.errors import BadInputError
-from wattshed.node.orders import hook_log_path
 from wattshed.store.database import StoreError
 
 _TICK_S = 1.0
@@ -26,6 +26,7 @@ class Upkeep:
     def __init__(self, engine: Engine) -> None:
         self.settings_fault: str | None = None
         self.accountant = Accountant(engine)
+        self.roster = Roster(engine)
         self._engine = engine
         self._profiles = ProfileFolder(engine)
         self._settings_stamp: tuple[int, int] | None = None
@@ -56,14 +57,16 @@ class Upkeep:
         await self._engine.agent.refresh()
 
     async def prune(self, call: Call, request: requests.Prune) -> object:
+        call.require_admin("prune it")
         return {"pruned": await self._prune(request.older_than_s)}
 
     async def _tick(self) -> None:
+        self.roster.tick()
         await self.reload_files()
         await self._engine.agent.check_power()
         self._engine.save_history()
         await self._engine.agent.refresh()
-        await self.accountant.tick()
+        self.accountant.tick()
         if self._engine.store_fault:
             self._engine.flush()
         if time.monotonic() >= self._prune_at_s:
@@ -76,12 +79,8 @@ class Upkeep:
         age_s = engine.settings.keep_jobs_s if older_than_s is None else older_than_s
         while ids := engine.store.prune(time.time() - age_s, _PRUNE_AT_ONCE):
             count += len(ids)
-            for id in ids:
-                # A log that went to --output is the user's own, and stays.
-                own_log = os.path.join(engine.home.logs, f"{id}.log")
-                for path in (own_log, hook_log_path(engine.home, id)):
-                    with suppress(OSError):
-                        os.unlink(path)
+            for node in engine.nodes.values():
+                node.prune_logs(ids)
             await asyncio.sleep(0)
         return count
 

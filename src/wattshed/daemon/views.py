@@ -6,9 +6,13 @@ from functools import cache, cached_property
 from math import exp
 from typing import Any
 
+from wattshed.config.home import Home
+from wattshed.control.fleet import DRAINED, UNREACHABLE
 from wattshed.control.steering import saved_j
+from wattshed.daemon.call import Call
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.reasons import reason_of
+from wattshed.model.cluster import Cluster
 from wattshed.model.deadlines import iso_time
 from wattshed.model.device import Device
 from wattshed.model.energy import Energy, known_sum
@@ -24,10 +28,11 @@ _NINE_IN_TEN = 1.645
 
 
 class JobViews:
-    """Views as of one moment."""
+    """Views as of one moment. A command may hold a secret, so others see only a job's name."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._engine = engine = call.engine
         self._state = engine.state
         self._now_s = time.time()
         self._iso = cache(iso_time)  # A sweep's jobs share their times.
@@ -39,20 +44,22 @@ class JobViews:
         spec, iso = job.spec, self._iso
         attempt = job.attempts[-1] if job.attempts and job.state not in ("queued", "held") else None
         start_s, end_s = self._expected_s(job)
+        shown = self._call.may_touch(job)
         return {
             "id": job.id,
             "name": spec.name,
             "group": spec.group,
             "user": job.user,
-            "command": [legible(word) for word in spec.command],
-            "directory": legible(spec.directory),
-            "state": job.state,
+            "command": [legible(word) for word in spec.command] if shown else None,
+            "directory": legible(spec.directory) if shown else None,
+            "state": self._state.state_of(job),
             "reason": reason_of(self._state, job),
             "exit_code": job.exit_code,
             "attempt": len(job.attempts),
             "gpus": job.needs.gpus,
             "priority": spec.priority,
-            "log_path": legible(log_path(self._engine.home, job)),
+            "log_path": legible(log_path(self._home(job), job)) if shown else None,
+            "address": self._address(job) if spec.service else None,
             "submitted_at": iso(job.submitted_at_s),
             "ended_at": iso(job.ended_at_s),
             "deadline": iso(spec.deadline_s),
@@ -69,7 +76,8 @@ class JobViews:
 
     def detail(self, job: Job) -> View:
         spec = job.spec
-        attached = job.live_attempt and spec.interactive
+        attached = job.live_attempt and spec.interactive and self._call.owns(job)
+        shown = self._call.may_touch(job)
         return self.summary(job) | {
             **self._estimate(job),
             "gpu_types": spec.gpu_types,
@@ -84,12 +92,25 @@ class JobViews:
             "interactive": spec.interactive,
             "after": job.after,
             "after_any": job.after_any,
-            "git": spec.git,
-            "attempts": [self._attempt(attempt) for attempt in job.attempts],
-            "socket": folder_of(self._engine.home.attempts, job.key).socket if attached else None,
+            "service": spec.service,
+            "git": spec.git if shown else None,
+            "attempts": [self._attempt(attempt, shown) for attempt in job.attempts],
+            "socket": folder_of(self._home(job).attempts, job.key).socket if attached else None,
         }
 
-    def _attempt(self, attempt: Attempt) -> View:
+    def _home(self, job: Job) -> Home:
+        """That of the job's latest node."""
+        return self._engine.homes.get(
+            job.attempts[-1].node if job.attempts else "", self._engine.home
+        )
+
+    def _address(self, job: Job) -> str | None:
+        if not ((attempt := job.live_attempt) and attempt.port):
+            return None
+        node = self._state.fleet.nodes.get(attempt.node)
+        return f"{node.address}:{attempt.port}" if node else None
+
+    def _attempt(self, attempt: Attempt, shown: bool) -> View:
         outcome = attempt.outcome
         return {
             "attempt": attempt.number,
@@ -103,7 +124,7 @@ class JobViews:
             "saved_j": attempt.saved_j,
             "cpu_s": attempt.usage.cpu_s,
             "peak_gpu_memory_bytes": attempt.usage.peak_gpu_memory_bytes,
-            "git": attempt.git,
+            "git": attempt.git if shown else None,
             **self._stay(attempt),
             **_energy(attempt.usage.energy),
         }
@@ -111,12 +132,12 @@ class JobViews:
     def _stay(self, attempt: Attempt | None) -> View:
         if attempt is None:
             return _NO_STAY
-        devices = self._state.cluster.devices
         until_s = attempt.outcome.ended_at_s if attempt.outcome else self._now_s
         return {
             "node": attempt.node,
+            "nodes": [share.node for share in attempt.placement],
             "devices": attempt.devices,
-            "device_labels": [devices[id].label if id in devices else id for id in attempt.devices],
+            "device_labels": device_labels(self._state.cluster, attempt.devices),
             "device_types": attempt.device_types,
             "started_at": iso_time(attempt.started_at_s),
             "seconds": max(until_s - attempt.started_at_s, 0.0),
@@ -168,6 +189,7 @@ class JobViews:
 
 _NO_STAY: View = {
     "node": None,
+    "nodes": (),
     "devices": (),
     "device_labels": (),
     "device_types": (),
@@ -179,10 +201,18 @@ _NO_STAY: View = {
 }
 
 
+def device_labels(cluster: Cluster, ids: Iterable[str]) -> list[str]:
+    """Each is "gpu0", or in a cluster "alder/gpu0"."""
+    devices = [cluster.devices.get(id, id) for id in ids]
+    if len(cluster.nodes) == 1:
+        return [each if isinstance(each, str) else each.label for each in devices]
+    return [each if isinstance(each, str) else f"{each.node}/{each.label}" for each in devices]
+
+
 def device_views(engine: Engine, everything: bool = False) -> list[View]:
     """A node's CPU slots are shown where it has no GPUs, and otherwise only while in use."""
-    state, readings = engine.state, {gpu.id: gpu for gpu in engine.agent.reading.gpus}
-    views = []
+    state, views = engine.state, []
+    readings = {gpu.id: gpu for node in engine.nodes.values() for gpu in node.reading.gpus}
     for node in state.cluster.nodes.values():
         has_gpus = any(device.is_gpu for device in node.devices)
         for device in node.devices:
@@ -192,11 +222,11 @@ def device_views(engine: Engine, everything: bool = False) -> list[View]:
 
 
 def _device(engine: Engine, device: Device, gpu: GpuReading | None) -> View:
-    holder, obstacle = engine.state.holder.get(device.id), engine.state.obstacle(device)
-    if gpu and gpu.fault:
-        state = "quarantined"
+    holder, obstacle = engine.state.holder.get(device.id), engine.state.fleet.obstacle(device)
+    if obstacle in (UNREACHABLE, DRAINED):
+        state = obstacle
     elif obstacle:
-        state = "outsider" if device.obstacle else "drained"
+        state = "outsider" if device.has_outsider else "quarantined"
     else:
         state = "free" if holder is None else "busy"
     return {
@@ -211,7 +241,7 @@ def _device(engine: Engine, device: Device, gpu: GpuReading | None) -> View:
         "limit_w": gpu.limit_w if gpu else None,
         "jobs": engine.state.jobs_on(device.id),
         "state": state,
-        "reason": device.obstacle,
+        "reason": None if state == obstacle else obstacle,
     }
 
 

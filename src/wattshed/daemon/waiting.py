@@ -44,4 +44,4 @@ class Waiters:
                 await asyncio.wait_for(waiter.done.wait(), request.timeout_s)
         finally:
             self._waiters.discard(waiter)
-        return JobViews(engine).summaries(engine.jobs(ids))
+        return JobViews(call).summaries(engine.jobs(ids))

@@ -70,12 +70,21 @@ def families(is_root: Callable[[Process], bool]) -> list[Process]:
     frontier = list(filter(is_root, table))
     while frontier:
         process = frontier.pop()
-        if process.pid not in found and b"\0-P\0-m\0wattshed." not in read_file(
-            process.pid, "cmdline"
-        ):
+        if process.pid not in found and not _is_background_program(process.pid):
             found[process.pid] = process
             frontier += children[process.pid]
     return list(found.values())
+
+
+def _is_background_program(pid: int) -> bool:
+    """Anyone can write that command line, so it counts only in a process of our own user's."""
+    return b"\0-P\0-m\0wattshed." in read_file(pid, "cmdline") and owner_of(pid) == os.getuid()
+
+
+def owner_of(pid: int) -> int | None:
+    """The real uid of a process."""
+    words = read_file(pid, "status").partition(b"\nUid:")[2].split(maxsplit=1)
+    return int(words[0]) if words else None
 
 
 def has_variable(pid: int, assignment: bytes) -> bool:

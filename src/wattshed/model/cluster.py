@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from wattshed.model.device import Device, Node
 from wattshed.model.gpu_specs import find_gpu
-from wattshed.model.job import Needs
+from wattshed.model.job import Needs, Share
 from wattshed.model.type_names import type_matches
 
 
@@ -38,8 +38,16 @@ class Cluster:
     def sites_for(self, needs: Needs) -> tuple[Site, ...]:
         """Where the job fits once others have left: pools, the fastest first, then mixed sites."""
         if needs not in self._sites:
-            self._sites[needs] = tuple(self._find_sites(needs))
+            sites = tuple(self._find_sites(needs))
+            self._sites[needs] = _spannable(sites, needs) if needs.nodes > 1 else sites
         return self._sites[needs]
+
+    def shares_of(self, devices: Iterable[str]) -> tuple[Share, ...]:
+        """The devices by node, in the order in which each node first comes."""
+        by_node: dict[str, list[str]] = {}
+        for id in devices:
+            by_node.setdefault(self.devices[id].node, []).append(id)
+        return tuple(Share(node, tuple(ids)) for node, ids in by_node.items())
 
     def types_for(self, needs: Needs) -> dict[str, Device]:
         """The first device of each type that the job could run on, in the nodes' own order."""
@@ -95,6 +103,19 @@ def has_room(node: Node, needs: Needs, beside: Collection[Needs] = ()) -> bool:
     return (node.cpus is None or cpus <= node.cpus) and (
         node.memory_bytes is None or memory_bytes <= node.memory_bytes
     )
+
+
+def span_groups(sites: Iterable[Site], needs: Needs) -> list[list[Site]]:
+    """The sites that could serve one job together, for each such set that has enough nodes."""
+    groups: dict[str, list[Site]] = {}
+    for site in sites:
+        sort = site.sorts[0]
+        groups.setdefault(sort.type if needs.same_type else sort.vendor, []).append(site)
+    return [each for each in groups.values() if len({site.node for site in each}) >= needs.nodes]
+
+
+def _spannable(sites: tuple[Site, ...], needs: Needs) -> tuple[Site, ...]:
+    return tuple(site for group in span_groups(sites, needs) for site in group)
 
 
 def _sort_of(device: Device) -> tuple[str, str, int, tuple[float, ...]]:

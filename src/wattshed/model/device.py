@@ -55,3 +55,5 @@ class Node(Struct, frozen=True):
     budget_w: float | None = None
     # Set on a machine that should have GPUs while its driver shows none.
     driver_fault: str | None = None
+    # Where the other nodes reach it.
+    address: str = "127.0.0.1"

@@ -11,7 +11,8 @@ State = Literal[
     "queued", "held", "running", "paused", "unreachable", "done", "failed", "cancelled", "lost"
 ]
 Goal = Literal["balanced", "time", "energy"]
-StopReason = Literal["cancel", "time_limit", "preempt", "trial", "shutdown"]
+# "peer": its part on another node failed. "stale": the queue gave up on it while out of reach.
+StopReason = Literal["cancel", "time_limit", "preempt", "trial", "shutdown", "peer", "stale"]
 Cause = Literal["gpu_memory", "shared_memory", "port_in_use", "not_started", "lost"]
 
 ENDED_STATES: frozenset[State] = frozenset({"done", "failed", "cancelled", "lost"})
@@ -56,6 +57,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     cpus: PositiveCount | None = None
     mem_bytes: Bytes | None = None
     node: str | None = None
+    nodes: PositiveCount = 1
     share: bool | None = None
 
     deadline_s: Instant | None = None
@@ -68,6 +70,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     grace_s: NonNegative | None = None
     retries: Count = 0
     restartable: bool = False
+    service: bool = False
     on_end: str | None = None
 
     goal: Goal | None = None
@@ -83,7 +86,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
 
 class Needs(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """A job's request, resolved against the cluster. With no GPUs, it takes `cpus` CPU slots."""
+    """A job's request, resolved against the cluster. With no GPUs, it takes `cpus` CPU slots.
+
+    The amounts are for each of its `nodes`.
+    """
 
     gpus: int
     cpus: int = 0
@@ -93,9 +99,11 @@ class Needs(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     devices: tuple[str, ...] = ()
     same_type: bool = False
     node: str | None = None
+    nodes: int = 1
 
     @property
     def device_count(self) -> int:
+        """On each node."""
         return self.gpus or self.cpus
 
 
@@ -127,6 +135,10 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     cause: Cause | None = None
     detail: str | None = None
 
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_code == 0 and self.stopped is None
+
 
 class Usage(Struct, frozen=True, omit_defaults=True):
     """What an attempt has used so far."""
@@ -148,6 +160,13 @@ class Level(Struct, omit_defaults=True):
     power_w: float | None = None
 
 
+class Part(Struct, frozen=True, omit_defaults=True):
+    """What one node has reported of an attempt that spans several."""
+
+    usage: Usage = Usage()
+    outcome: Outcome | None = None
+
+
 class Attempt(Struct, omit_defaults=True):
     number: int
     placement: tuple[Share, ...]
@@ -167,10 +186,20 @@ class Attempt(Struct, omit_defaults=True):
     stopping: StopReason | None = None
     usage: Usage = Usage()
     outcome: Outcome | None = None
+    # Set once its first node has said that it started.
+    confirmed: bool = False
+    # Where a service listens, or where the nodes of an attempt that spans several meet.
+    port: int | None = None
+    parts: dict[str, Part] = field(default_factory=dict)
 
     @property
     def node(self) -> str:
         return self.placement[0].node
+
+    @property
+    def live_shares(self) -> list[Share]:
+        """Those of its shares whose processes are not known to have ended."""
+        return [each for each in self.placement if not self.parts.get(each.node, Part()).outcome]
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -183,6 +212,7 @@ class Hook(Struct, frozen=True):
     number: int
     state: State
     exit_code: int | None
+    node: str
 
 
 class Job(Struct, omit_defaults=True):
@@ -193,6 +223,10 @@ class Job(Struct, omit_defaults=True):
     submitted_at_s: float
     # The digest under which the store keeps the submitter's environment.
     environment: str = ""
+    # In a system queue, the id that the submitter's name had on the node that vouched for it.
+    uid: int | None = None
+    # The node that it was submitted from.
+    origin: str = ""
     state: State = "queued"
     reason: str | None = None
     after: tuple[int, ...] = ()

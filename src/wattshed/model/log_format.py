@@ -19,3 +19,5 @@ def find_cut(start: bytes) -> tuple[int, int] | None:
 
 
 SEARCH_BYTES = HEAD_BYTES + len(cut_mark(0))
+# The most that one request for a log returns.
+PIECE_BYTES = 4 << 20

@@ -8,6 +8,7 @@ from wattshed.model.cluster import Cluster
 from wattshed.model.job import Goal, Needs
 from wattshed.model.pairs import PairModel, PairRule, Sharer
 from wattshed.model.profile import Profile
+from wattshed.model.users import Account, Standing, account_of
 
 # The planner's run time for a job that nothing is known about: longer than any real one, so a time
 # that depends on it can be told from a time that does not.
@@ -35,6 +36,13 @@ class Demand(Struct, frozen=True):
     sharer: Sharer | None = None
     # Jobs that must end first.
     after: tuple[int, ...] = ()
+    user: str = ""
+    # It has no end, and takes its devices from restartable jobs at once.
+    service: bool = False
+
+    @property
+    def account(self) -> Account:
+        return account_of(self.user, self.needs)
 
     @property
     def due_s(self) -> float:
@@ -75,7 +83,10 @@ class Choice(Struct, frozen=True):
 
 
 class Slot(Struct, frozen=True):
-    """One job's stay on some devices. `why` says why it starts then and there."""
+    """One job's stay on some devices, the first of which is on `node`.
+
+    `why` says why it starts then and there.
+    """
 
     job: int
     node: str
@@ -137,6 +148,8 @@ class Snapshot(Struct, frozen=True):
     revision: int = 0
     pairs: PairModel = PairModel()
     pair_rule: PairRule = "speed"
+    # Of every account with a job here, where users take turns. Otherwise empty.
+    standings: Mapping[Account, Standing] = {}
 
 
 class Budget(Struct, frozen=True):

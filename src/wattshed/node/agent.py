@@ -2,18 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from wattshed.config.home import Home
 from wattshed.config.settings import Settings
 from wattshed.control import events
-from wattshed.control.instructions import Adjust, Forget, RunHook, Start, Stop
+from wattshed.control.instructions import Adjust, Forget, NodeInstruction, RunHook, Start, Stop
+from wattshed.host.log_file import Piece
+from wattshed.metering import spool
 from wattshed.metering.link import MeterLink
 from wattshed.model.device import Node
 from wattshed.model.errors import WattshedError
 from wattshed.model.job import AttemptKey
 from wattshed.model.readings import Reading
+from wattshed.node import archive
 from wattshed.node.folder import folder_of, keys_in
 from wattshed.node.inventory import describe_node
 from wattshed.node.messages import Claim, Halt, Report, Steer
@@ -26,17 +29,23 @@ _METER_TIMEOUT_S = 15.0
 
 
 class Agent:
-    """Every instruction is keyed by attempt, and may come twice."""
+    """The `NodeLink` to this machine. Every instruction is keyed by attempt, and may come twice."""
 
     reading: Reading
 
     def __init__(
-        self, name: str, home: Home, settings: Settings, emit: Callable[[events.Event], None]
+        self,
+        name: str,
+        home: Home,
+        settings: Settings,
+        emit: Callable[[events.Event], None],
+        address: str = "127.0.0.1",
     ) -> None:
+        self.address = address
         self.name = name
         self.settings = settings
         self.power = PowerSurvey()
-        self._home = home
+        self.home = home
         self._emit = emit
         self._meter = MeterLink(home.meter)
         self._meter_turn = asyncio.Lock()
@@ -49,11 +58,11 @@ class Agent:
         await self.power.restore_orphans()
         reading = await asyncio.to_thread(self._meter.read, True, _FIRST_READING_TIMEOUT_S)
         if reading is None:
-            raise WattshedError(f"the meter did not start. See {self._home.meter}/meter.log.")
+            raise WattshedError(f"the meter did not start. See {self.home.meter}/meter.log.")
         self.reading = reading
         await self.check_power()
         self._node = self._describe()
-        self._emit(events.NodeJoined(time.time(), self._node, tuple(keys_in(self._home.attempts))))
+        self._emit(events.NodeJoined(time.time(), self._node, tuple(keys_in(self.home.attempts))))
 
     async def refresh(self, fresh: bool = False) -> None:
         """Look at the devices again, and report any change."""
@@ -70,41 +79,66 @@ class Agent:
                 [gpu for gpu in self.reading.gpus if gpu.id in ours], again
             )
 
-    def start(self, start: Start, environment: Mapping[str, str]) -> None:
-        by_id = {gpu.id: gpu for gpu in self.reading.gpus}
-        gpus = [by_id[device] for device in start.devices if device in by_id]
-        order = job_order(
-            self._home, self.settings, start.job, environment, gpus, self.reading.gpus
-        )
-        self._tether(start.key).order = order
+    @property
+    def power_faults(self) -> Mapping[str, str | None]:
+        return self.power.faults
 
-    def run_hook(self, run: RunHook, environment: Mapping[str, str]) -> None:
-        order = hook_order(self._home, self.settings, run.job, run.hook, environment)
-        self._tether(run.key).order = order
+    @property
+    def attempts(self) -> int:
+        return len(self._tethers)
 
-    def adjust(self, adjust: Adjust) -> None:
-        if tether := self._tethers.get(adjust.key):
-            other = adjust.partner
-            partner = folder_of(self._home.attempts, other).path if other else None
-            limits = adjust.limit_w, adjust.time_limit_s, adjust.ceiling_w
-            tether.send(Steer(*limits, adjust.paused, partner, adjust.energy_part))
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
 
-    def stop(self, stop: Stop) -> None:
-        self._tether(stop.key).send(Halt(stop.reason))
+    def carry_out(self, instruction: NodeInstruction, environment: Mapping[str, str]) -> None:
+        home, settings, key = self.home, self.settings, instruction.key
+        match instruction:
+            case Start():
+                order = job_order(home, settings, instruction, environment, self.reading.gpus)
+                self._tether(key).order = order
+            case RunHook():
+                self._tether(key).order = hook_order(home, settings, instruction, environment)
+            case Adjust() if key in self._tethers:
+                self._tethers[key].send(self._steer(instruction))
+            case Stop():
+                self._tether(key).send(Halt(instruction.reason))
+            case Forget():
+                discard = folder_of(home.attempts, key).discard
+                asyncio.get_running_loop().run_in_executor(None, discard)
 
-    def forget(self, forget: Forget) -> None:
-        folder = folder_of(self._home.attempts, forget.key)
-        asyncio.get_running_loop().run_in_executor(None, folder.discard)
+    async def read_log(self, query: archive.LogQuery) -> Piece | None:
+        return await asyncio.to_thread(archive.read_log, self.home, query)
 
-    def close(self) -> None:
-        """Let go of the supervisors, which run on."""
+    def prune_logs(self, jobs: Sequence[int]) -> None:
+        archive.prune_logs(self.home, jobs)
+
+    async def take_spans(self, open_too: bool) -> spool.Batch:
+        if open_too:
+            await self.refresh(fresh=True)
+        return archive.take_spans(self.home, self.reading, open_too)
+
+    def drop_spans(self, batch: spool.Batch) -> None:
+        spool.drop(batch)
+
+    def let_go(self) -> None:
+        """The supervisors run on, at their ceilings, until the next `join`."""
         for task in self._tasks:
             task.cancel()
+        self._tethers.clear()
         self._launcher.close()
+
+    def close(self) -> None:
+        self.let_go()
+        self._meter.close()
+
+    def _steer(self, adjust: Adjust) -> Steer:
+        partner = folder_of(self.home.attempts, adjust.partner).path if adjust.partner else None
+        limits = adjust.limit_w, adjust.time_limit_s, adjust.ceiling_w
+        return Steer(*limits, adjust.paused, partner, adjust.energy_part)
 
     def _tether(self, key: AttemptKey) -> Tether:
         if key not in self._tethers:
-            folder = folder_of(self._home.attempts, key)
+            folder = folder_of(self.home.attempts, key)
             self._tethers[key] = Tether(folder, self._launcher, partial(self._reported, key))
             task = asyncio.create_task(self._follow(key))
             self._tasks.add(task)
@@ -128,14 +162,14 @@ class Agent:
 
     def _reported(self, key: AttemptKey, report: Report) -> None:
         if isinstance(report, Claim):
-            self._emit(events.Started(time.time(), key, report.git))
+            self._emit(events.Started(time.time(), self.name, key, report.git, report.port))
         else:
-            self._emit(events.Sampled(time.time(), key, report.sample))
+            self._emit(events.Sampled(time.time(), self.name, key, report.sample))
 
     def _describe(self) -> Node:
         held = {gpu for each in self._tethers.values() if each.order for gpu in each.order.gpus}
         power = self.power.ranges(self.reading, held, self.settings.power.control)
-        return describe_node(self.name, self.reading, self.settings, held, power)
+        return describe_node(self.name, self.address, self.reading, self.settings, held, power)
 
     def _publish(self) -> None:
         if (node := self._describe()) != self._node:

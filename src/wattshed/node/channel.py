@@ -4,17 +4,20 @@ import os
 import socket
 from contextlib import suppress
 
-import msgspec
-
-from wattshed.node.messages import COMMANDS, Command, Report, line_of
+from wattshed.host.sockets import peer
+from wattshed.node.messages import COMMANDS, Attach, Command, Report, line_of
 
 _READ_BYTES = 1 << 16
 _MAX_UNSENT_BYTES = 1 << 16
 
 
 class Channel:
+    """A job's owner may reach a supervisor that runs as root, but only to attach to it."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
+        self._trusted = peer(connection)[1] == os.getuid()
+        self._most_bytes = float("inf") if self._trusted else _READ_BYTES
         self.descriptors: list[int] = []
         self.open = True
         self._unread = self._unsent = b""
@@ -28,13 +31,13 @@ class Channel:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self.descriptors += descriptors
-        self.open = bool(data)
+        self.open = bool(data) and len(self._unread) < self._most_bytes
         *lines, self._unread = (self._unread + data).split(b"\n")
         commands = []
         for line in lines:
-            with suppress(msgspec.DecodeError):  # A newer agent may know more commands.
+            with suppress(ValueError, RecursionError):  # A newer agent may know more commands.
                 commands.append(COMMANDS.decode(line))
-        return commands
+        return [each for each in commands if self._trusted or isinstance(each, Attach)]
 
     def send(self, report: Report) -> None:
         """A reader that has stopped reading misses reports."""

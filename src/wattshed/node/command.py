@@ -6,9 +6,10 @@ import signal
 import struct
 import subprocess
 import termios
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
+from wattshed.host.identity import Identity, acting_as, become
 from wattshed.model.text import unpack
 from wattshed.node.messages import Order
 from wattshed.node.screen import COLUMNS, ROWS
@@ -22,9 +23,11 @@ class StartError(Exception):
         self.exit_code = exit_code
 
 
-def open_terminal() -> tuple[int, int]:
+def open_terminal(user: Identity | None) -> tuple[int, int]:
     """A terminal for output alone: our end, and the job's. Bars draw only on one with a size."""
     ours, theirs = os.openpty()
+    if user:  # Or the job could not open /dev/stdout.
+        os.fchown(theirs, user.uid, -1)
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
     modes = termios.tcgetattr(theirs)
     modes[1] &= ~termios.OPOST
@@ -55,26 +58,50 @@ def environment_of(order: Order, port: int | None) -> dict[bytes, bytes]:
 
 
 def start_command(
-    order: Order, environment: dict[bytes, bytes], streams: Sequence[int]
+    order: Order,
+    environment: dict[bytes, bytes],
+    streams: Sequence[int],
+    user: Identity | None,
+    port: int | None,
 ) -> "subprocess.Popen[bytes]":
     """Start it in a session of its own. Only an interactive job gets a controlling terminal."""
     command = [unpack(word) for word in order.command]
+    if order.host:
+        host = order.host.encode()
+        command = [
+            w.replace(b"{host}", host).replace(b"{port}", b"%d" % (port or 0)) for w in command
+        ]
     directory = unpack(order.directory)
     takes_terminal = order.interactive and os.isatty(streams[0])
-    try:
+
+    def prepare() -> None:
+        if user:  # Popen would enter the directory while it is still root.
+            become(user)
+            os.chdir(directory)
+        if takes_terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    with _failing_to(f"enter its directory on {order.node}"), acting_as(user):
+        os.stat(os.path.join(directory, b"."))
+    with _failing_to(f"start its command on {order.node}"):
         return subprocess.Popen(
             command,
             stdin=streams[0],
             stdout=streams[1],
             stderr=streams[2],
-            cwd=directory,
+            cwd=None if user else directory,
             env=environment,
             umask=order.umask,
             start_new_session=True,
-            preexec_fn=_take_terminal if takes_terminal else None,
+            preexec_fn=prepare if user or takes_terminal else None,
         )
+
+
+@contextmanager
+def _failing_to(what: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        what = "enter its directory" if not os.access(directory, os.X_OK) else "start its command"
         why = error.strerror if isinstance(error, OSError) else error
         code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
         raise StartError(f"could not {what}: {why}", code) from None
@@ -87,7 +114,3 @@ def decode_status(status: int) -> tuple[int, str | None]:
         return code, None
     names = {each.value: each.name for each in signal.Signals}
     return 128 - code, names.get(-code, f"signal {-code}")
-
-
-def _take_terminal() -> None:
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)

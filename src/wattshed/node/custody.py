@@ -7,13 +7,15 @@ its command runs at most once.
 import os
 import socket
 import time
+from contextlib import ExitStack
 
 import msgspec
 
 from wattshed.host import sockets
 from wattshed.host.files import try_lock
 from wattshed.host.git import git_state
-from wattshed.host.processes import boot_id, families, has_variable
+from wattshed.host.identity import Identity, IdentityError, ask_as, identity_of
+from wattshed.host.processes import Process, boot_id, families, has_variable, owner_of
 from wattshed.model.job import GRACE_S, GitState, Outcome, Usage
 from wattshed.model.text import unpack
 from wattshed.node.channel import Channel
@@ -26,6 +28,8 @@ from wattshed.node.termination import Termination
 
 _RETRY_S = 0.5
 _STEP_S = 0.1
+_GIT_TIMEOUT_S = 10.0
+_GIT_STATE: msgspec.json.Decoder[GitState | None] = msgspec.json.Decoder(GitState | None)
 
 
 def take_charge(folder: AttemptFolder, connection: socket.socket) -> None:
@@ -49,17 +53,47 @@ def take_charge(folder: AttemptFolder, connection: socket.socket) -> None:
 
 
 def _run(folder: AttemptFolder, order: Order, channel: Channel, early: list[Command]) -> ExitRecord:
-    os.umask(order.umask)
-    port, token = reserve_port() or (None, None)
-    environment = environment_of(order, port)
-    git = git_state(unpack(order.directory), environment) if order.records_git else None
-    claim = Claim(boot_id(), order.grace_s, msgspec.convert(git, GitState) if git else None)
-    listener = sockets.listen(folder.socket)
-    folder.write_claim(claim)
-    record = Supervisor(folder, order, claim).run(environment, listener, channel, early)
-    if token:
-        token.close()
-    return record
+    try:
+        user = identity_of(order.owner.name, order.owner.uid) if order.owner else None
+    except IdentityError as error:
+        return ExitRecord(Outcome(time.time(), cause="not_started", detail=f"{order.node} {error}"))
+    os.umask(order.umask | (0o022 if user else 0))
+    with ExitStack() as ports:
+        environment = environment_of(order, order.rendezvous_port or reserve_port(ports))
+        git = _git_state(order, environment, user) if order.records_git else None
+        own_port = reserve_port(ports) if order.host else None
+        claim = Claim(boot_id(), order.grace_s, git, port=own_port, uid=user and user.uid)
+        listener = sockets.listen(folder.socket)
+        os.makedirs(folder.own, mode=0o700, exist_ok=True)
+        if user:
+            _let_in(user, folder, order)
+        folder.write_claim(claim)
+        return Supervisor(folder, order, claim, user).run(environment, listener, channel, early)
+
+
+def _git_state(
+    order: Order, environment: dict[bytes, bytes], user: Identity | None
+) -> GitState | None:
+    """git is found on the user's PATH, and runs whatever their checkout tells it to."""
+
+    def ask() -> bytes:
+        return msgspec.json.encode(git_state(unpack(order.directory), environment))
+
+    try:
+        return _GIT_STATE.decode(ask_as(user, ask, _GIT_TIMEOUT_S) if user else ask())
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+
+
+def _let_in(user: Identity, folder: AttemptFolder, order: Order) -> None:
+    """Each of these names lies in a folder of root's, so the user cannot have made it a link."""
+    theirs = [os.fsencode(folder.own), *([os.fsencode(folder.socket)] if order.interactive else [])]
+    if order.private_log:
+        theirs.append(os.path.dirname(unpack(order.log_path)))
+        os.makedirs(theirs[-1], mode=0o700, exist_ok=True)
+    for path in theirs:
+        os.chown(path, user.uid, user.gid)
+    os.chmod(folder.path, 0o711)
 
 
 def _clear_up(folder: AttemptFolder) -> ExitRecord:
@@ -70,13 +104,16 @@ def _clear_up(folder: AttemptFolder) -> ExitRecord:
         last_seen_s = status.sample.at_s if status else 0.0
         return ExitRecord(Outcome(last_seen_s, cause="lost", detail="the machine restarted"), usage)
     mark = b"WATTSHED_PROGRESS_FILE=" + os.fsencode(folder.progress)
+    sessions: set[int] = set()
+
+    def is_left_over(process: Process) -> bool:
+        marked = process.session in sessions or has_variable(process.pid, mark)
+        return marked and (claim is None or claim.uid in (None, owner_of(process.pid)))
+
     # A process that has dropped the mark still shares a session with one that had it.
-    sessions = {each.session for each in families(lambda process: has_variable(process.pid, mark))}
-    ending = Termination(
-        lambda: families(lambda each: each.session in sessions or has_variable(each.pid, mark)),
-        claim.grace_s if claim else GRACE_S,
-        hang_up=True,
-    )
+    sessions.update(each.session for each in families(is_left_over))
+    grace_s = claim.grace_s if claim else GRACE_S
+    ending = Termination(lambda: families(is_left_over), grace_s, hang_up=True)
     while not ending.step():
         time.sleep(_STEP_S)
     return ExitRecord(Outcome(time.time(), cause="lost", detail="its supervisor died"), usage)

@@ -25,7 +25,9 @@ class AttemptFolder:
         self.path = path
         self.lock = os.path.join(path, "lock")
         self.socket = os.path.join(path, "supervisor.sock")
-        self.progress = os.path.join(path, "progress")
+        # The one place here where the job itself may write.
+        self.own = os.path.join(path, "own")
+        self.progress = os.path.join(self.own, "progress")
         self._claim = os.path.join(path, "claim.json")
         self._status = os.path.join(path, "status.json")
         self._exit = os.path.join(path, "exit.json")
@@ -66,7 +68,7 @@ class AttemptFolder:
         """Remove it in one step: a supervisor that comes late must never see it half empty."""
         with suppress(OSError):
             os.rename(self.path, self.path + _DISCARDED)
-        shutil.rmtree(self.path + _DISCARDED, ignore_errors=True)
+        _remove(self.path + _DISCARDED)
 
 
 def folder_of(root: str, key: AttemptKey) -> AttemptFolder:
@@ -79,8 +81,13 @@ def keys_in(root: str) -> list[AttemptKey]:
         if match := re.fullmatch(r"(\d+)\.(\d+)(\.hook)?", name):
             keys.append(AttemptKey(int(match[1]), int(match[2]), bool(match[3])))
         elif name.endswith(_DISCARDED):
-            shutil.rmtree(os.path.join(root, name), ignore_errors=True)
+            _remove(os.path.join(root, name))
     return keys
+
+
+def _remove(path: str) -> None:
+    with suppress(RecursionError):  # A job can nest folders as deep as it likes.
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _read(path: str, kind: type[T]) -> T | None:

@@ -21,6 +21,7 @@ _UNEXPLAINED_SHARE = 0.1
 
 def describe_node(
     name: str,
+    address: str,
     reading: Reading,
     settings: Settings,
     held: Collection[str],
@@ -46,7 +47,7 @@ def describe_node(
         for gpu in reading.gpus
         if not _excluded(gpu, own)
     ]
-    cpus = settings.cpu_slots or len(os.sched_getaffinity(0))
+    cpus = own.cpu_slots or settings.cpu_slots or len(os.sched_getaffinity(0))
     slots = [Device(f"{name}/cpu{index}", name, CPU_TYPE, index) for index in range(cpus)]
     blind = reading.expects_gpus and not reading.gpus
     return Node(
@@ -56,6 +57,7 @@ def describe_node(
         settings.memory_bytes(name) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         own.budget_w,
         (reading.driver_fault or "the driver shows no GPU") if blind else None,
+        address,
     )
 
 

@@ -10,6 +10,7 @@ import gc
 import os
 import signal
 import socket
+import subprocess  # noqa: F401
 import traceback
 import zlib  # noqa: F401
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from wattshed.host.identity import Identity, acting_as
 from wattshed.model.log_format import HEAD_BYTES, SEARCH_BYTES, cut_mark, find_cut
 from wattshed.node.allowance import Allowance
 from wattshed.node.flood import is_slow_to_draw, undrawn
@@ -24,14 +25,20 @@ _FLOOD_NOTE = "output came too fast to draw. Some below is as it was written, wi
 class Log:
     """The file holds the settled text and then the rows that may change, which are rewritten.
 
-    A write that fails costs output, never the job.
+    A write that fails costs output, never the job. With a `user`, every write is theirs.
     """
 
-    def __init__(self, path: bytes, limit_bytes: int, mode: int, append: bool) -> None:
+    def __init__(
+        self, path: bytes, limit_bytes: int, mode: int, append: bool, user: Identity | None = None
+    ) -> None:
         self.screen = Screen()
-        self._path = os.path.realpath(path)
         self._limit_bytes = limit_bytes
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | (0 if append else os.O_TRUNC), mode)
+        self._user = user
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOCTTY | (0 if append else os.O_TRUNC)
+        with acting_as(user):
+            self._path = os.path.realpath(path)
+            # A pipe that nobody reads must not keep an admin from cancelling the job.
+            self._file = os.open(path, flags | (os.O_NONBLOCK if user else 0), mode)
         status = os.fstat(self._file)
         self._is_regular = stat.S_ISREG(status.st_mode)
         self._settled_bytes = self._size_bytes = status.st_size
@@ -68,7 +75,7 @@ class Log:
     def flush(self) -> None:
         unsettled = self.screen.unsettled().encode()
         if self._is_regular and unsettled != self._written:
-            with suppress(OSError):
+            with suppress(OSError), acting_as(self._user):
                 self._write(unsettled)
                 self._written = unsettled
 
@@ -94,7 +101,8 @@ class Log:
         # Rows that only scrolled are already in place, with the later ones behind them.
         scrolled = self._written.startswith(data) and not last
         try:
-            self._write(data, keep_rest=scrolled)
+            with acting_as(self._user):
+                self._write(data, keep_rest=scrolled)
         except OSError:
             self._lost_bytes += len(text)
             return
@@ -102,7 +110,8 @@ class Log:
         self._settled_bytes += len(data)
         self._written = self._written[len(data) :] if scrolled else b""
         if self._is_regular and self._settled_bytes > self._limit_bytes:
-            self._cut()
+            with acting_as(self._user):
+                self._cut()
 
     def _write(self, data: bytes, keep_rest: bool = False) -> None:
         if not self._is_regular:

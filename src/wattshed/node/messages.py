@@ -10,6 +10,13 @@ from wattshed.model.job import GitState, Outcome, StopReason, Usage
 from wattshed.model.sample import Progress, Sample
 
 
+class Owner(Struct, frozen=True):
+    """The user to run as, in a system queue."""
+
+    name: str
+    uid: int
+
+
 class Order(Struct, frozen=True, tag=True):
     """Run this. Arguments, paths and variables are packed."""
 
@@ -32,6 +39,12 @@ class Order(Struct, frozen=True, tag=True):
     progress_pattern: str | None = None
     # The names of processes that may be on its GPUs without counting as outsiders.
     ignored_processes: tuple[str, ...] = ()
+    owner: Owner | None = None
+    node: str = ""
+    # For a service: what `{host}` in its command stands for. `{port}` is then filled in too.
+    host: str | None = None
+    # For a part of an attempt that spans nodes, the port at which they meet.
+    rendezvous_port: int | None = None
 
 
 class Halt(Struct, frozen=True, tag=True):
@@ -60,6 +73,9 @@ class Claim(Struct, frozen=True, tag=True):
     grace_s: float
     git: GitState | None = None
     version: int = 1
+    # A service's own.
+    port: int | None = None
+    uid: int | None = None
 
 
 class Status(Struct, frozen=True, tag=True):

@@ -1,17 +1,17 @@
 """What a supervisor is told to run: the submitter's command, in the submitter's environment."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 
 from wattshed.config.home import Home
 from wattshed.config.options import packed
 from wattshed.config.settings import Settings
-from wattshed.model.job import AttemptKey, Hook, Job
+from wattshed.control.instructions import RunHook, Start
+from wattshed.model.job import AttemptKey, Job
 from wattshed.model.readings import GpuReading
 from wattshed.node.folder import folder_of
 from wattshed.node.inventory import ignored_names
-from wattshed.node.messages import Order
+from wattshed.node.messages import Order, Owner
 
 _HOOK_TIME_LIMIT_S = 300.0
 _HOOK_GRACE_S = 5.0
@@ -23,26 +23,34 @@ _AMD_VARIABLES = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORD
 _packed_folder = cache(packed)
 
 
-def log_path(home: Home, job: Job) -> str:
-    """Packed, like every path in a job."""
-    if job.spec.output:
+def log_path(home: Home, job: Job, rank: int = 0) -> str:
+    """Packed, like every path in a job. Only the first of a job's nodes writes to --output."""
+    if job.spec.output and not rank:
         return job.spec.output.replace("{id}", str(job.id)).replace("%j", str(job.id))
-    return f"{_packed_folder(home.logs)}/{job.id}.log"
+    return f"{_log_folder(home, job)}/{job.id}.log"
 
 
-def hook_log_path(home: Home, job: int) -> str:
-    return os.path.join(home.logs, f"{job}.on-end.log")
+def owner_of(home: Home, job: Job) -> Owner | None:
+    """On a node of a system queue, a job that names no uid is taken for root's, and refused."""
+    return Owner(job.user, job.uid or 0) if home.system else None
+
+
+def rank_of(job: Job, node: str) -> int:
+    """The node's place among those of the job's latest attempt."""
+    nodes = [share.node for attempt in job.attempts[-1:] for share in attempt.placement]
+    return nodes.index(node) if node in nodes else 0
 
 
 def job_order(
     home: Home,
     settings: Settings,
-    job: Job,
+    start: Start,
     submitted: Mapping[str, str],
-    gpus: Sequence[GpuReading],
     all_gpus: Sequence[GpuReading],
 ) -> Order:
-    spec, number = job.spec, len(job.attempts)
+    job, by_id = start.job, {gpu.id: gpu for gpu in all_gpus}
+    spec, attempt, rank = job.spec, job.attempts[-1], rank_of(job, start.node)
+    gpus = [by_id[device] for device in start.devices if device in by_id]
     environment = _environment(home, job, job.key, submitted)
     for name in _AMD_VARIABLES:
         environment.pop(name, None)
@@ -51,31 +59,36 @@ def job_order(
         environment = _ON_DEMAND | environment
     if not spec.interactive:
         environment.setdefault("PAGER", "cat")
+    if spans := len(attempt.placement) > 1:
+        environment.setdefault("PET_NPROC_PER_NODE", str(len(gpus) or 1))
+        environment |= _rendezvous(start, rank)
     return Order(
         spec.command,
         spec.directory,
         environment,
         spec.umask,
-        log_path(home, job),
+        log_path(home, job, rank),
         settings.log_limit_bytes,
         spec.effective_grace_s,
         spec.time_limit_s,
-        heading=f"attempt {number}" if number > 1 else None,
-        private_log=spec.output is None,
+        heading=f"attempt {attempt.number}" if attempt.number > 1 else None,
+        private_log=spec.output is None or rank > 0,
         records_git=spec.git is not None,
         interactive=spec.interactive,
         meter_folder=home.meter,
         gpus=tuple(gpu.id for gpu in gpus),
         progress_pattern=spec.progress_pattern,
-        ignored_processes=tuple(ignored_names(settings.of_node(job.attempts[-1].node))),
+        ignored_processes=tuple(ignored_names(settings.of_node(start.node))),
+        owner=owner_of(home, job),
+        node=start.node,
+        host=start.leader if spec.service else None,
+        rendezvous_port=attempt.port if spans else None,
     )
 
 
-def hook_order(
-    home: Home, settings: Settings, job: Job, hook: Hook, submitted: Mapping[str, str]
-) -> Order:
-    key = AttemptKey(job.id, hook.number, hook=True)
-    environment = _environment(home, job, key, submitted) | {
+def hook_order(home: Home, settings: Settings, run: RunHook, submitted: Mapping[str, str]) -> Order:
+    job, hook = run.job, run.hook
+    environment = _environment(home, job, run.key, submitted) | {
         "WATTSHED_JOB_STATE": hook.state,
         "WATTSHED_JOB_EXIT_CODE": "" if hook.exit_code is None else str(hook.exit_code),
         "WATTSHED_JOB_NAME": job.spec.name.replace("\0", ""),
@@ -86,28 +99,37 @@ def hook_order(
         job.spec.directory,
         environment,
         job.spec.umask,
-        packed(hook_log_path(home, job.id)),
+        f"{_log_folder(home, job)}/{job.id}.on-end.log",
         settings.log_limit_bytes,
         _HOOK_GRACE_S,
         _HOOK_TIME_LIMIT_S,
+        owner=owner_of(home, job),
+        node=run.node,
     )
+
+
+def _log_folder(home: Home, job: Job) -> str:
+    """In a system queue, each user has one of their own."""
+    return _packed_folder(home.logs) + (f"/{job.uid or 0}" if home.system else "")
 
 
 def _environment(
     home: Home, job: Job, key: AttemptKey, submitted: Mapping[str, str]
 ) -> dict[str, str]:
-    environment = {**submitted, **job.spec.variables}
-    if "PWD" in environment and not _same_folder(environment["PWD"], job.spec.directory):
-        environment["PWD"] = job.spec.directory
-    return environment | {
+    return {
+        **submitted,
+        **job.spec.variables,
         "WATTSHED_JOB_ID": str(job.id),
         "WATTSHED_ATTEMPT": str(len(job.attempts)),
         "WATTSHED_PROGRESS_FILE": packed(folder_of(home.attempts, key).progress),
     }
 
 
-def _same_folder(first: str, second: str) -> bool:
-    return "\0" not in first and (first == second or os.path.realpath(first) == second)
+def _rendezvous(start: Start, rank: int) -> dict[str, str]:
+    """torchrun reads the names with PET_ as its options, and other launchers read those without."""
+    nodes = [share.node for share in start.job.attempts[-1].placement]
+    plain = {"MASTER_ADDR": start.leader, "NNODES": str(len(nodes)), "NODE_RANK": str(rank)}
+    return plain | {f"PET_{k}": v for k, v in plain.items()} | {"WATTSHED_NODES": ",".join(nodes)}
 
 
 def _visibility(

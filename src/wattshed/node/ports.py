@@ -2,13 +2,14 @@
 
 import os
 import socket
+from contextlib import ExitStack
 
 # Below the kernel's range for outgoing connections, and clear of PyTorch's default of 29500.
 _FIRST, _COUNT = 20000, 9000
 
 
-def reserve_port() -> tuple[int, socket.socket] | None:
-    """A free port, and a token that keeps every other supervisor on the host off it while open."""
+def reserve_port(held: ExitStack) -> int | None:
+    """A free port, which every other supervisor on the host keeps off until `held` closes."""
     start = int.from_bytes(os.urandom(2))
     for step in range(200):
         port = _FIRST + (start + step) % _COUNT
@@ -20,5 +21,6 @@ def reserve_port() -> tuple[int, socket.socket] | None:
         except OSError:
             token.close()
         else:
-            return port, token
+            held.enter_context(token)
+            return port
     return None

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from wattshed.host.identity import Identity
 from wattshed.host.processes import become_subreaper, descendants
 from wattshed.model.job import Outcome, StopReason, Usage
 from wattshed.model.sample import Sample
@@ -45,7 +46,10 @@ _ATTACH_TIMEOUT_S = 20.0
 
 
 class Supervisor:
-    def __init__(self, folder: AttemptFolder, order: Order, claim: Claim) -> None:
+    def __init__(
+        self, folder: AttemptFolder, order: Order, claim: Claim, user: Identity | None
+    ) -> None:
+        self._user = user
         self._folder = folder
         self._order = order
         self._claim = claim
@@ -100,7 +104,7 @@ class Supervisor:
             return Outcome(time.time(), stopped=self._stopped)
         if self._observer:
             self._observer.prepare()
-        process = start_command(self._order, environment, streams)
+        process = start_command(self._order, environment, streams, self._user, self._claim.port)
         # `_reap` collects every child. This keeps Popen from trying to as well.
         self._pid, process.returncode = process.pid, 0
         for stream in set(streams):
@@ -122,10 +126,10 @@ class Supervisor:
         mode = 0o600 if order.private_log else 0o666 & ~order.umask
         try:
             self._log = Log(
-                unpack(order.log_path), order.log_limit_bytes, mode, bool(order.heading)
+                unpack(order.log_path), order.log_limit_bytes, mode, bool(order.heading), self._user
             )
         except OSError as error:
-            raise StartError(f"could not open its log: {error.strerror}") from None
+            raise StartError(f"could not open its log on {order.node}: {error.strerror}") from None
         if order.heading:
             self._log.note(order.heading)
             self._log.flush()
@@ -134,12 +138,14 @@ class Supervisor:
         order = self._order
         if order.meter_folder is None or self._log is None:
             return
-        self._reader = ProgressReader(self._folder.progress, order.progress_pattern, self._log.note)
+        self._reader = ProgressReader(
+            self._folder.progress, order.progress_pattern, self._log.note, self._user
+        )
         self._observer = Observer(order.meter_folder, order, self._reader.latest, self._sampled)
 
     def _open_streams(self) -> list[int]:
         try:
-            self._terminal, theirs = open_terminal()
+            self._terminal, theirs = open_terminal(self._user)
         except OSError as error:
             raise StartError(f"could not open a terminal: {error.strerror}") from None
         self._watch(self._terminal, self._read_terminal)
@@ -168,7 +174,9 @@ class Supervisor:
     def _end_descendants(self) -> None:
         """Also after a normal exit: what a job leaves behind would hold its GPU."""
         order = self._order
-        ending = Termination(partial(descendants, os.getpid()), order.grace_s, order.interactive)
+        # A stale attempt's last checkpoint could overwrite those of the attempt that replaced it.
+        grace_s = None if self._stopped == "stale" else order.grace_s
+        ending = Termination(partial(descendants, os.getpid()), grace_s, order.interactive)
         while self._reap() and not ending.step():
             step_at_s = time.monotonic() + _STEP_S
             while self._reap() and (left_s := step_at_s - time.monotonic()) > 0:

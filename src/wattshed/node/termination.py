@@ -8,13 +8,16 @@ from wattshed.host.processes import Process, send_signal
 
 
 class Termination:
-    def __init__(self, find: Callable[[], list[Process]], grace_s: float, hang_up: bool) -> None:
+    def __init__(
+        self, find: Callable[[], list[Process]], grace_s: float | None, hang_up: bool
+    ) -> None:
+        """With no `grace_s`, there is no TERM either."""
         self._find = find
-        self._kill_at_s = time.monotonic() + grace_s
+        self._kill_at_s = time.monotonic() + (grace_s or 0.0)
         # An interactive shell ignores TERM and obeys HUP. A stopped process sees neither until it
         # is continued.
         self._warnings = [signal.SIGTERM, *([signal.SIGHUP] if hang_up else []), signal.SIGCONT]
-        self._warned = False
+        self._warned = grace_s is None
 
     def step(self) -> bool:
         """Do what is due, and say whether they are all gone.

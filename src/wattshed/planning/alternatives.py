@@ -32,6 +32,8 @@ def alternatives(snapshot: Snapshot, forecast: Plan, demand: Demand) -> list[Slo
     for slot in forecast.slots[: forecast.slots.index(own)] if own else ():
         if slot.start_s > snapshot.now_s or timetable.idle_until.keys() >= set(slot.devices):
             timetable.book(demands[slot.job], slot)
+    if demand.needs.nodes > 1:
+        return list(filter(None, [timetable.soonest(demand)]))
     found = []
     for site in timetable.shortlist(demand):
         candidates = list(offers(timetable, demand, [site]))

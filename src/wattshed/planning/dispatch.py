@@ -18,6 +18,7 @@ from wattshed.planning.preemption import Preemption
 from wattshed.planning.room import Room
 from wattshed.planning.runs import expected_end_s, shortest_on
 from wattshed.planning.timetable import Timetable
+from wattshed.planning.turns import Turns
 
 _FOR_ROOM = "a device is being kept free for urgent jobs, which have been arriving"
 _FOR_BETTER = "it passes up a free device for one that suits it better"
@@ -26,6 +27,7 @@ _SOONEST_REVIEW = 0.02
 _SEARCHED = "the search found no better schedule with it elsewhere"
 _CHEAPEST = "its cheapest place in lateness, turnaround and energy"
 _SOONEST = "with no estimate of its speed, it takes the fastest device that is free first"
+_SPANNING = "these nodes are the first to have room for it together"
 _IMPATIENT = "waiting for a better device would cost more than its maximum slowdown"
 
 
@@ -37,6 +39,7 @@ class Dispatch:
         self._now_s = snapshot.now_s
         self._timetable = timetable
         self._room = Room(snapshot, timetable)
+        self._turns = Turns(snapshot)
         self._demands = {demand.job: demand for demand in snapshot.waiting}
         self._choices = {each.job: each for each in choices if each.job in self._demands}
         self._promises_s = dict(snapshot.previous.promises_s)
@@ -57,6 +60,8 @@ class Dispatch:
         for demand in self._in_order():
             # With nothing free, a job matters only for what might be done about its deadline.
             urgent = capped and demand.deadline_s is not None and demand.profile is not None
+            if not self._turns.within_quota(demand):
+                continue
             if self._thorough or timetable.idle_until or urgent:
                 self._place(demand)
             elif choice := self._choices.get(demand.job):
@@ -65,7 +70,7 @@ class Dispatch:
         for slot in Pairing(snapshot, ends_s).slots() if self._any_shares else ():
             timetable.slots = [*(each for each in timetable.slots if each.job != slot.job), slot]
             del ends_s[slot.job], self._later[slot.job]
-        preemption = Preemption(snapshot, ends_s, set(timetable.idle_until))
+        preemption = Preemption(snapshot, ends_s, set(timetable.idle_until), self._turns)
         book_blocked(timetable, snapshot)
         started = {slot.job for slot in timetable.slots if slot.start_s <= self._now_s}
         waiting = self._demands.keys() - started
@@ -89,13 +94,15 @@ class Dispatch:
         unknown.sort(key=lambda demand: urgency(demand, self._now_s))
         known = shortest_first([demand for demand in rest if demand.profile])
         chosen = map(self._demands.__getitem__, self._choices)
-        return list(interleave(interleave(chosen, known, self._now_s), unknown, self._now_s))
+        ordered = interleave(interleave(chosen, known, self._now_s), unknown, self._now_s)
+        return self._turns.in_turn(sorted(ordered, key=lambda demand: not demand.service))
 
     def _place(self, demand: Demand) -> None:
         planned = self._planned(demand)
         if planned is None:
             return
-        if isinstance(planned, Choice) or planned.start_s > self._now_s:
+        waits = isinstance(planned, Choice) or planned.start_s > self._now_s
+        if waits and demand.needs.nodes == 1:
             planned = self._instead_of_waiting(demand, planned)
         if isinstance(planned, Slot) and planned.start_s <= self._now_s:
             planned = self._unless_it_takes_the_room(demand, planned)
@@ -106,10 +113,14 @@ class Dispatch:
             self._later[demand.job] = planned
         else:
             self._idle_sites.clear()
+            self._turns.note_start(demand)
 
     def _planned(self, demand: Demand) -> Slot | Choice | None:
         """The job's slot, or just its choice where that is behind others and needs no booking."""
         timetable, choice = self._timetable, self._choices.get(demand.job)
+        if demand.needs.nodes > 1:
+            slot = timetable.soonest(demand)
+            return slot and replace(slot, why=_SPANNING)
         pool = timetable.cluster.pool_of.get(choice.device) if choice else None
         if choice and pool:
             busy = timetable.idle_until.keys().isdisjoint(pool.devices)
@@ -141,7 +152,7 @@ class Dispatch:
         return replace(planned, why=_FOR_BETTER) if isinstance(planned, Slot) else planned
 
     def _unless_it_takes_the_room(self, demand: Demand, slot: Slot) -> Slot | Choice:
-        until_s = self._room.held_until_s(demand, slot)
+        until_s = None if self._turns.is_owed(demand) else self._room.held_until_s(demand, slot)
         if until_s is None:
             return slot
         self._review_at_s.append(until_s)

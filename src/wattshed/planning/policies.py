@@ -48,7 +48,11 @@ def plan(snapshot: Snapshot, budget: Budget, seed: int) -> Plan:
 
 def searchable(snapshot: Snapshot) -> list[Demand]:
     """The waiting jobs that have an estimate. The others keep their order of urgency."""
-    return [demand for demand in snapshot.waiting if demand.profile and not is_brief(demand)]
+    return [
+        demand
+        for demand in snapshot.waiting
+        if demand.profile and demand.needs.nodes == 1 and not is_brief(demand)
+    ]
 
 
 def _gathering_until_s(snapshot: Snapshot) -> float:

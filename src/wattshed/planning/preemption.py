@@ -1,10 +1,11 @@
-"""Stopping restartable jobs to save another's deadline."""
+"""Stopping restartable jobs to save another's deadline, or to make room for a service."""
 
 from collections.abc import Mapping
 
 from wattshed.model.cluster import Site, has_room
 from wattshed.model.plan import UNKNOWN_S, Demand, Holding, Snapshot
 from wattshed.planning.runs import expected_end_s, run_on
+from wattshed.planning.turns import Turns
 
 _MARGIN = 0.1
 _INSTANT_S = 1e-3
@@ -13,10 +14,13 @@ _INSTANT_S = 1e-3
 class Preemption:
     """`ends_s` says when each waiting job would end if nothing were stopped."""
 
-    def __init__(self, snapshot: Snapshot, ends_s: Mapping[int, float], idle: set[str]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, ends_s: Mapping[int, float], idle: set[str], turns: Turns
+    ) -> None:
         self.jobs: list[int] = []
         self.review_at_s: list[float] = []
         self._snapshot = snapshot
+        self._turns = turns
         self._free = idle | {
             id for each in snapshot.running if each.stopping for id in each.devices
         }
@@ -28,10 +32,27 @@ class Preemption:
         urgent = [
             demand
             for demand in (snapshot.waiting if self._victims else ())
-            if demand.profile and demand.deadline_s is not None and demand.job in ends_s
+            if demand.job in ends_s and demand.needs.nodes == 1
+            if demand.service or (demand.profile and demand.deadline_s is not None)
         ]
-        for demand in sorted(urgent, key=lambda demand: (demand.due_s, demand.job)):
-            self._rescue(demand, ends_s[demand.job])
+        for demand in sorted(urgent, key=lambda each: (not each.service, each.due_s, each.job)):
+            if demand.service:
+                self._take_back(demand)
+            else:
+                self._rescue(demand, ends_s[demand.job])
+
+    def _take_back(self, demand: Demand) -> None:
+        """Devices that are already being freed come first, so that no more jobs stop than must."""
+        count, options = demand.needs.device_count, []
+        for site in self._snapshot.cluster.sites_for(demand.needs):
+            victims = self._victims_on(site, demand, UNKNOWN_S)
+            enough = victims or len(self._free.intersection(site.devices)) >= count
+            if enough and self._host_has_room(site, demand, victims):
+                options.append((victims, site))
+        if options:
+            victims, site = min(options, key=lambda option: len(option[0]))
+            self._free -= set([each for each in site.devices if each in self._free][:count])
+            self._stop(victims)
 
     def _rescue(self, demand: Demand, end_s: float) -> None:
         now_s = self._snapshot.now_s
@@ -56,7 +77,11 @@ class Preemption:
                 self.review_at_s.append(stop_at_s)
                 return
         self._free -= set(site.devices)
+        self._stop(victims)
+
+    def _stop(self, victims: list[Holding]) -> None:
         for victim in victims:
+            self._turns.note_displaced(victim)
             self._victims.remove(victim)
             self.jobs.append(victim.demand.job)
 
@@ -83,6 +108,8 @@ class Preemption:
     def _can_yield(self, holding: Holding, to: Demand, for_s: float) -> bool:
         deadline_s = holding.demand.deadline_s
         end_s = expected_end_s(holding, self._snapshot.now_s)
-        return holding.demand.priority <= to.priority and (
-            deadline_s is None or end_s + for_s <= deadline_s
+        return (
+            holding.demand.priority <= to.priority
+            and (to.service or deadline_s is None or end_s + for_s <= deadline_s)
+            and self._turns.may_displace(holding, to)
         )

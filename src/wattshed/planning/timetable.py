@@ -4,9 +4,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
-from wattshed.model.cluster import Site
+from msgspec.structs import replace
+
+from wattshed.model.cluster import Site, span_groups
 from wattshed.model.job import Needs
-from wattshed.model.plan import UNKNOWN_S, Demand, Slot, Snapshot
+from wattshed.model.plan import UNKNOWN_S, Demand, Holding, Slot, Snapshot
 from wattshed.planning.runs import expected_end_s, run_on
 
 
@@ -62,7 +64,7 @@ class Timetable:
             for device in holding.devices:
                 self.free_at[device] = max(self.free_at.get(device, end_s), end_s)
                 self.idle_until.pop(device, None)
-            self._book_host(holding.demand, holding.node, self.now_s, end_s)
+            self._book_hosts(holding.demand, holding, self.now_s, end_s)
 
     def offer(
         self, demand: Demand, site: Site, limit_w: float | None = None, not_before_s: float = 0.0
@@ -100,7 +102,12 @@ class Timetable:
 
     def soonest(self, demand: Demand, not_before_s: float = 0.0) -> Slot | None:
         """The slot in which the job would end first, at the default limit."""
-        offers = (self.offer(demand, site, None, not_before_s) for site in self.shortlist(demand))
+        if demand.needs.nodes > 1:
+            groups = span_groups(self.cluster.sites_for(demand.needs), demand.needs)
+            offers = [self._span(demand, sites, not_before_s) for sites in groups]
+        else:
+            sites = self.shortlist(demand)
+            offers = [self.offer(demand, site, None, not_before_s) for site in sites]
         return min(filter(None, offers), key=lambda slot: slot.end_s, default=None)
 
     def shortlist(self, demand: Demand) -> Sequence[Site]:
@@ -144,7 +151,28 @@ class Timetable:
                 del self.idle_until[device]
             elif device in self.idle_until:
                 self.idle_until[device] = min(self.idle_until[device], slot.start_s)
-        self._book_host(demand, slot.node, slot.start_s, slot.end_s)
+        self._book_hosts(demand, slot, slot.start_s, slot.end_s)
+
+    def _span(self, demand: Demand, sites: list[Site], start_s: float) -> Slot | None:
+        """A job of several nodes starts on all at once, and runs at the pace of the slowest."""
+        # Where the job fits in no gap, it cannot overrun one whichever node sets its pace.
+        endless, start_s = replace(demand, profile=None), max(start_s, self.now_s)
+        runs = {site: run for site in sites if (run := run_on(demand, site))}
+        while True:
+            offers = [(slot, s) for s in runs if (slot := self.offer(endless, s, None, start_s))]
+            offers.sort(key=lambda offer: (offer[0].start_s, runs[offer[1]].seconds))
+            first: dict[str, tuple[Slot, Site]] = {}
+            for slot, site in offers:
+                first.setdefault(slot.node, (slot, site))
+            chosen = list(first.values())[: demand.needs.nodes]
+            if len(chosen) < demand.needs.nodes:
+                return None
+            if chosen[-1][0].start_s == start_s:
+                break
+            start_s = chosen[-1][0].start_s
+        devices = tuple(device for slot, _ in chosen for device in slot.devices)
+        end_s = start_s + max(runs[site].seconds for _, site in chosen)
+        return Slot(demand.job, chosen[0][0].node, devices, start_s, end_s)
 
     def _idle_for(self, site: Site, seconds: float) -> list[str]:
         """The site's devices that stay idle for `seconds` from now, the tightest fit first."""
@@ -162,9 +190,15 @@ class Timetable:
                 return start_s
             start_s = ready_s
 
-    def _book_host(self, demand: Demand, node: str, start_s: float, end_s: float) -> None:
-        for load, amount in self._host_loads(demand, node):
-            load.book(start_s, end_s, amount)
+    def _book_hosts(
+        self, demand: Demand, stay: Slot | Holding, start_s: float, end_s: float
+    ) -> None:
+        nodes, devices = {stay.node}, self.cluster.devices
+        if demand.needs.nodes > 1:
+            nodes |= {devices[id].node for id in stay.devices if id in devices}
+        for node in nodes:
+            for load, amount in self._host_loads(demand, node):
+                load.book(start_s, end_s, amount)
 
     def _host_loads(self, demand: Demand, name: str) -> list[tuple[Load, int]]:
         needs = demand.needs

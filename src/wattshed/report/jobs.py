@@ -35,14 +35,27 @@ _PROGRESS = {
 _NAME_WIDTH = 32
 
 
-def queue_table(jobs: Sequence[View], now_s: float, width: int | None) -> str:
-    header = ("ID", "NAME", "STATE", "DEVICE", "TIME", "DONE", "ENDS", "DEADLINE", "ENERGY", "NOTE")
-    rows = [
+def queue_table(
+    jobs: Sequence[View], now_s: float, width: int | None, with_users: bool = False
+) -> str:
+    header: tuple[str, ...] = (
+        "ID",
+        "NAME",
+        "STATE",
+        "DEVICE",
+        "TIME",
+        "DONE",
+        "ENDS",
+        "DEADLINE",
+        "ENERGY",
+        "NOTE",
+    )
+    rows: list[tuple[str, ...]] = [
         (
             str(job["id"]),
             shorten(job["name"], _NAME_WIDTH) if width else job["name"],
             job["state"],
-            ",".join(job["device_labels"]) or UNKNOWN,
+            join_labels(job["device_labels"]) or UNKNOWN,
             format_duration(job["seconds"]),
             format_progress(job),
             format_when(job["ended_at"] or job["eta"], now_s),
@@ -52,6 +65,9 @@ def queue_table(jobs: Sequence[View], now_s: float, width: int | None) -> str:
         )
         for job in jobs
     ]
+    if with_users:
+        header = (*header[:2], "USER", *header[2:])
+        rows = [(*row[:2], job["user"], *row[2:]) for row, job in zip(rows, jobs, strict=True)]
     table = render_table(header, rows, right=("ID", "TIME", "DONE", "ENERGY"), width=width)
     estimated = any(row[-2].startswith("~") for row in rows)
     return table + ("\n~ estimated, in whole or in part" if estimated else "")
@@ -105,11 +121,12 @@ def job_details(job: View) -> str:
         ("group", job["group"]),
         ("state", job["state"] + (f": {job['reason']}" if job["reason"] else "")),
         ("exit code", None if job["exit_code"] is None else str(job["exit_code"])),
-        ("command", shlex.join(job["command"])),
+        ("command", job["command"] and shlex.join(job["command"])),
         ("directory", job["directory"]),
         ("asks for", _request(job)),
         ("after", ", ".join(map(str, job["after"] + job["after_any"]))),
-        ("devices", job["node"] and f"{format_devices(job)} on {job['node']}"),
+        ("devices", job["node"] and f"{format_devices(job)} on {', '.join(job['nodes'])}"),
+        ("address", job["address"]),
         ("submitted", f"{_full(job['submitted_at'])} by {job['user']}"),
         ("started", _full(job["started_at"])),
         ("should start", _full(job["expected_start"])),
@@ -128,7 +145,10 @@ def job_details(job: View) -> str:
             (peak := last.get("peak_gpu_memory_bytes")) and f"{format_size(peak)} at most",
         ),
         ("git", _git(job["git"])),
-        ("git at start", job["code_changed"] and f"{_git(last['git'])}: CHANGED since submission"),
+        (
+            "git at start",
+            job["git"] and job["code_changed"] and f"{_git(last['git'])}: CHANGED since submission",
+        ),
         ("log", None if job["interactive"] else job["log_path"]),
     ]
     earlier = [(f"attempt {each['attempt']}", _attempt(each)) for each in attempts]
@@ -152,6 +172,14 @@ def devices_table(devices: Sequence[View], width: int | None) -> str:
         for device in devices
     ]
     return render_table(header, rows, right=("MEMORY", "USED", "POWER", "LIMIT"), width=width)
+
+
+def join_labels(labels: Sequence[str]) -> str:
+    """Name each node once: "alder/gpu0,gpu1 birch/gpu0"."""
+    by_node: dict[str, list[str]] = {}
+    for node, slash, label in (each.rpartition("/") for each in labels):
+        by_node.setdefault(node + slash, []).append(label)
+    return " ".join(node + ",".join(own) for node, own in by_node.items())
 
 
 def format_progress(job: View, unknown: str = UNKNOWN) -> str:
@@ -193,9 +221,9 @@ def _verdict(job: View) -> str:
 
 
 def format_devices(job: View) -> str:
-    labels = ",".join(job["device_labels"])
+    labels = join_labels(job["device_labels"])
     types = ", ".join(dict.fromkeys(short_type(name) for name in job["device_types"]))
-    return f"{labels} ({types})" if labels.startswith("gpu") else labels or UNKNOWN
+    return f"{labels} ({types})" if types not in ("", "CPU") else labels or UNKNOWN
 
 
 def _sources(job: View) -> str:

@@ -144,7 +144,9 @@ class Simulation:
 
     def _sample(self, attempt: VirtualAttempt) -> None:
         if self._attempts.get(attempt.key.job) is attempt:
-            self._tell(events.Sampled(self._now_s, attempt.key, attempt.sample(self._now_s)))
+            self._tell(
+                events.Sampled(self._now_s, attempt.node, attempt.key, attempt.sample(self._now_s))
+            )
             self._at(self._now_s + SAMPLE_EVERY_S, partial(self._sample, attempt))
 
     def _end_if_due(self, attempt: VirtualAttempt) -> None:

@@ -106,8 +106,14 @@ class Store:
     def ids_between(self, first: int, last: int) -> list[int]:
         return self._column("SELECT id FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id", first, last)
 
-    def ids_in_group(self, group: str) -> list[int]:
-        return self._column("SELECT id FROM jobs WHERE job_group = ? ORDER BY id", group)
+    def ids_in_group(self, group: str) -> dict[str, list[int]]:
+        """By user, since each has groups of their own."""
+        owners: dict[str, list[int]] = {}
+        for user, id in self.rows(
+            "SELECT user, id FROM jobs WHERE job_group = ? ORDER BY id", group
+        ):
+            owners.setdefault(user, []).append(id)
+        return owners
 
     def ids_of_user(self, user: str) -> list[int]:
         return self._column("SELECT id FROM jobs WHERE user = ? ORDER BY id", user)
@@ -116,8 +122,9 @@ class Store:
         query = "SELECT id FROM jobs WHERE live = 0 ORDER BY ended_at_s DESC LIMIT ?"
         return self._column(query, count)
 
-    def groups(self) -> list[str]:
-        return self._column("SELECT DISTINCT job_group FROM jobs WHERE job_group IS NOT NULL")
+    def groups(self, user: str) -> list[str]:
+        query = "SELECT DISTINCT job_group FROM jobs WHERE job_group IS NOT NULL AND user = ?"
+        return self._column(query, user)
 
     def environment(self, digest: str) -> dict[str, str]:
         (variables,) = self._column("SELECT variables FROM environments WHERE digest = ?", digest)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from wattshed.host.identity import Identity
 from wattshed.model.errors import BadInputError
 from wattshed.model.sample import Progress
 from wattshed.node.allowance import Allowance
@@ -29,8 +30,14 @@ class ProgressReader:
     `feed` belongs to the main thread. `latest` may be called from one other.
     """
 
-    def __init__(self, path: str, pattern: str | None, warn: Callable[[str], None]) -> None:
-        self._file = ProgressFile(path)
+    def __init__(
+        self,
+        path: str,
+        pattern: str | None,
+        warn: Callable[[str], None],
+        user: Identity | None = None,
+    ) -> None:
+        self._file = ProgressFile(path, user)
         self._tracker = Tracker()
         self._warn = warn
         self._pattern: ProgressPattern | None = None

@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Sequence
 
+from wattshed.host.identity import Identity, acting_as
 from wattshed.model.progress_pattern import captured, compile_pattern
 from wattshed.model.sample import Progress, ProgressSource
 
@@ -21,8 +22,9 @@ class PatternTooSlowError(Exception):
 class ProgressFile:
     """Holds "done total", and may be rewritten or appended to. Its last whole line counts."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, user: Identity | None = None) -> None:
         self._path = path
+        self._user = user
         self._progress: Progress | None = None
 
     def read(self) -> Progress | None:
@@ -39,7 +41,8 @@ class ProgressFile:
         return self._progress
 
     def _last_line(self) -> tuple[list[str], float]:
-        file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        with acting_as(self._user):  # The job may have made it a link to anything.
+            file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             before = os.fstat(file)
             if not stat.S_ISREG(before.st_mode):

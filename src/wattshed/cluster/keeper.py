@@ -1,0 +1,76 @@
+"""The program that runs this node's part of Ray, and starts it afresh when a piece of it dies."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+
+from wattshed.cluster.environment import ray_variables
+from wattshed.cluster.membership import Membership, read_membership
+from wattshed.cluster.programs import keeper_lock
+from wattshed.config.home import Home
+from wattshed.host.files import try_lock
+from wattshed.host.processes import all_processes, has_variable, owner_of, send_signal
+from wattshed.host.programs import set_process_name
+
+_PAUSE_S = 1.0
+_LOOK_EVERY_S = 0.5
+_OBJECT_STORE_BYTES = 100 << 20
+
+
+def main() -> None:
+    set_process_name("wattshed-ray")
+    home = Home(sys.argv[1])
+    if (lock := try_lock(keeper_lock(home))) is None:
+        return
+    os.ftruncate(lock, 0)
+    os.write(lock, b"%d" % os.getpid())
+    os.umask(0o077)
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
+    while not stopping and (membership := read_membership(home)):
+        _end_ray(home)  # A keeper that was killed has left its own behind.
+        # Ray makes its sockets here, open to all, and their paths must be short.
+        folder = tempfile.mkdtemp(prefix="wattshed-ray-", dir="/tmp")
+        variables = ray_variables(home, membership) | {"RAY_WATTSHED_HOME": home.path}
+        ray = subprocess.Popen(_command(membership, folder), env=os.environ | variables)
+        while not stopping and ray.poll() is None and os.path.isdir(home.cluster):
+            time.sleep(_LOOK_EVERY_S)
+        _end_ray(home)
+        ray.wait()
+        shutil.rmtree(folder, ignore_errors=True)
+        time.sleep(0 if stopping else _PAUSE_S)
+
+
+def _command(membership: Membership, folder: str) -> list[str]:
+    head = ["--head", f"--port={membership.head.rpartition(':')[2]}", "--include-dashboard=false"]
+    return [
+        *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"),
+        *(head if membership.role == "head" else [f"--address={membership.head}"]),
+        f"--node-ip-address={membership.address}",
+        f"--temp-dir={folder}",
+        f"--object-store-memory={_OBJECT_STORE_BYTES}",
+        # Ray hands out nothing. Left to count GPUs, it would hold the driver open.
+        *("--num-cpus=0", "--num-gpus=0", "--disable-usage-stats", "--include-log-monitor=false"),
+    ]
+
+
+def _end_ray(home: Home) -> None:
+    """Ours alone: `ray stop` would end every Ray on the host. wattshed's programs drop the mark."""
+    mark = b"RAY_WATTSHED_HOME=" + os.fsencode(home.path)
+    while found := [
+        each
+        for each in all_processes()
+        if not each.zombie and has_variable(each.pid, mark) and owner_of(each.pid) == os.getuid()
+    ]:
+        send_signal(found, signal.SIGKILL)
+        time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):
+        main()

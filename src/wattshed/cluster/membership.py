@@ -1,0 +1,78 @@
+"""A queue's place in a cluster, as it is kept in the queue's home."""
+
+import os
+import shutil
+from hashlib import sha256
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from wattshed.config.home import Home
+from wattshed.host.files import write_atomically
+from wattshed.model.errors import WattshedError
+
+VERSION = 1
+
+
+class Membership(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    role: Literal["head", "member"]
+    # A head whose queue has run before keeps the name in its database.
+    name: str = ""
+    identity: str = ""
+    # Where other nodes reach this one, and where Ray's head listens.
+    address: str
+    head: str
+    # What the token and the certificates are made from. None in a Ray cluster that is not ours.
+    secret: str | None = None
+    # For a Ray cluster that is not ours, the variables that let us into it.
+    variables: dict[str, str] = {}
+
+    def node_home(self, home: Home) -> Home:
+        """A member keeps its attempts and logs apart from any earlier queue's, whose ids recur."""
+        digest = sha256(self.identity.encode()).hexdigest()[:8]
+        return Home(os.path.join(home.path, f"member-{digest}"), home.system)
+
+
+class _Header(Struct):
+    version: int
+
+
+def nodes_socket(home: Home) -> str:
+    """Where a head takes its members' streams."""
+    return os.path.join(home.cluster, "nodes.sock")
+
+
+def head_socket(home: Home) -> str:
+    """Where a member takes its head's stream."""
+    return os.path.join(home.cluster, "head.sock")
+
+
+def read_membership(home: Home) -> Membership | None:
+    try:
+        with open(_path(home), "rb") as file:
+            data = file.read()
+        if msgspec.json.decode(data, type=_Header).version > VERSION:
+            raise WattshedError(f"{_path(home)} comes from a newer wattshed. Upgrade to read it.")
+        return msgspec.json.decode(data, type=Membership)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise WattshedError(
+            f"{_path(home)} is damaged ({error}). Delete it, and join again."
+        ) from None
+
+
+def write_membership(home: Home, membership: Membership) -> None:
+    home.create()
+    os.makedirs(home.cluster, mode=0o700, exist_ok=True)
+    write_atomically(_path(home), msgspec.json.encode(membership))
+
+
+def end_membership(home: Home) -> None:
+    shutil.rmtree(home.cluster, ignore_errors=True)
+
+
+def _path(home: Home) -> str:
+    return os.path.join(home.cluster, "membership.json")

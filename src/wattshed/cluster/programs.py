@@ -1,0 +1,83 @@
+"""The daemon's side of the two programs that deal with Ray: starting them again, and stopping."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from wattshed.config.home import Home
+from wattshed.host.files import try_lock
+from wattshed.host.programs import python_command, start_detached
+
+_PAUSE_S = 1.0
+_CHECK_EVERY_S = 5.0
+_STOP_TIMEOUT_S = 10.0
+_MAX_LOG_BYTES = 1 << 20
+
+
+def keeper_lock(home: Home) -> str:
+    """It holds the keeper's pid. It outlasts the cluster's folder, which goes first."""
+    return os.path.join(home.path, "cluster.lock")
+
+
+async def keep_link_running(home: Home, note: Callable[[bool], None]) -> None:
+    """`note` is told whether Ray answers. The link ends when its input does, as when we die."""
+    while True:
+        with open(open_log(home, "link"), "wb") as log:
+            link = await asyncio.create_subprocess_exec(
+                *python_command("wattshed.cluster.link", home.path),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            assert link.stdout is not None
+            while await link.stdout.readline():
+                note(True)
+        finally:
+            note(False)
+            with suppress(ProcessLookupError):
+                link.kill()
+            await link.wait()
+        await asyncio.sleep(_PAUSE_S)
+
+
+async def keep_ray_running(home: Home) -> None:
+    """The keeper is nobody's child, so Ray stays up through a crash of the daemon."""
+    while True:
+        with suppress(OSError):
+            if _keeper_is_gone(home):
+                with open(open_log(home, "ray"), "wb") as log:
+                    command = python_command("wattshed.cluster.keeper", home.path)
+                    start_detached(command, {1: log.fileno(), 2: log.fileno()})
+        await asyncio.sleep(_CHECK_EVERY_S)
+
+
+async def stop_ray(home: Home) -> None:
+    give_up_at_s = time.monotonic() + _STOP_TIMEOUT_S
+    with suppress(OSError):
+        while not _keeper_is_gone(home) and time.monotonic() < give_up_at_s:
+            with suppress(ValueError, ProcessLookupError), open(keeper_lock(home)) as file:
+                os.kill(int(file.read()), signal.SIGTERM)
+            await asyncio.sleep(0.1)
+
+
+def open_log(home: Home, name: str) -> int:
+    try:
+        path = os.path.join(home.cluster, f"{name}.log")
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError:
+        return os.open(os.devnull, os.O_WRONLY)
+    if os.fstat(log).st_size > _MAX_LOG_BYTES:
+        os.ftruncate(log, 0)
+    return log
+
+
+def _keeper_is_gone(home: Home) -> bool:
+    if (lock := try_lock(keeper_lock(home))) is not None:
+        os.ftruncate(lock, 0)  # Its pid may pass to another process.
+        os.close(lock)
+    return lock is not None

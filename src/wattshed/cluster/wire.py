@@ -1,0 +1,149 @@
+"""What a cluster's head and a member say to each other, in order, for as long as a stream lasts.
+
+Whatever is in flight when it breaks is lost. The next one starts with the member's whole inventory.
+"""
+
+import asyncio
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from wattshed.config.settings import Settings
+from wattshed.control import events
+from wattshed.control.instructions import NodeInstruction
+from wattshed.model.readings import Reading
+from wattshed.node.archive import LogQuery
+
+PROTOCOL = 1
+PULSE_S = 2.0
+SILENCE_S = 30.0
+_LENGTH_BYTES = 4
+_MAX_UNSENT_BYTES = 1 << 30
+T = TypeVar("T")
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    """A member's first message. Every version must be able to read it, and `Refused`."""
+
+    protocol: int
+    name: str
+    # Made when it joined, so that two machines of one name are not taken for one.
+    identity: str
+    home: str
+    system: bool
+
+
+class Pulse(Message, frozen=True):
+    at_s: float
+    reading: Reading
+    power_faults: dict[str, str | None]
+
+
+class Ask(Message, frozen=True):
+    """A request from the member's own socket. The member vouches for who sent it."""
+
+    id: int
+    uid: int
+    user: str
+    request: bytes
+
+
+class Gone(Message, frozen=True):
+    """The client of an `Ask` has hung up."""
+
+    id: int
+
+
+class Answer(Message, frozen=True):
+    """To an `Ask` or a `Query`."""
+
+    id: int
+    body: bytes
+    error: str | None = None
+
+
+class Refused(Message, frozen=True):
+    why: str
+
+
+class Dismissed(Message, frozen=True):
+    """The member is to leave the cluster."""
+
+
+class Configure(Message, frozen=True):
+    """The head's first message, and its word of any change."""
+
+    settings: Settings
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Instruct(Message, frozen=True):
+    instruction: NodeInstruction
+    environment: dict[str, str]
+
+
+class SpansQuery(Message, frozen=True):
+    open_too: bool
+
+
+class Query(Message, frozen=True):
+    id: int
+    question: LogQuery | SpansQuery
+
+
+class DropSpans(Message, frozen=True):
+    paths: tuple[str, ...]
+
+
+class PruneLogs(Message, frozen=True):
+    jobs: tuple[int, ...]
+
+
+NodeEvent = events.NodeJoined | events.NodeChanged | events.Started | events.Sampled | events.Exited
+FromMember = Hello | Pulse | Ask | Gone | Answer | NodeEvent
+FromHead = (
+    Refused | Dismissed | Configure | Ping | Instruct | Query | DropSpans | PruneLogs | Answer
+)
+FROM_MEMBER: msgspec.msgpack.Decoder[FromMember] = msgspec.msgpack.Decoder(FromMember)
+FROM_HEAD: msgspec.msgpack.Decoder[FromHead] = msgspec.msgpack.Decoder(FromHead)
+
+
+class Wire(Generic[T]):
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        decoder: msgspec.msgpack.Decoder[T],
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decoder = decoder
+
+    def send(self, message: FromMember | FromHead) -> None:
+        if self._writer.transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
+            self._writer.transport.abort()
+        if not self._writer.is_closing():
+            body = msgspec.msgpack.encode(message)
+            self._writer.write(len(body).to_bytes(_LENGTH_BYTES) + body)
+
+    async def receive(self) -> T | None:
+        """None once the stream has ended, or has been silent for too long."""
+        try:
+            async with asyncio.timeout(SILENCE_S):
+                length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+                body = await self._reader.readexactly(length)
+        except (OSError, EOFError):
+            return None
+        # What was read ahead of a `close` belongs to a stream that has been replaced.
+        return None if self._writer.is_closing() else self._decoder.decode(body)
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,57 @@
+"""Requests about the cluster's machines."""
+
+from wattshed.daemon import requests
+from wattshed.daemon.call import Call
+from wattshed.daemon.roster import Roster
+from wattshed.model.errors import BadInputError, WattshedError, suggestion
+from wattshed.model.text import counted, quoted
+from wattshed.store.database import StoreError
+
+
+def list_nodes(roster: Roster, call: Call, request: requests.Nodes) -> object:
+    engine, fleet = call.engine, call.engine.state.fleet
+    views: list[dict[str, object]] = []
+    for name, node in fleet.nodes.items():
+        state = (
+            "unreachable" if name in fleet.lost else "drained" if name in fleet.drained else "up"
+        )
+        views.append(
+            {
+                "name": name,
+                "role": "head" if name == engine.agent.name else "member",
+                "address": node.address,
+                "state": state,
+                "reason": roster.refusals.get(name) if name in fleet.lost else None,
+                "gpus": sum(device.is_gpu for device in node.devices),
+                "cpus": node.cpus,
+                "jobs": sorted({id for d in node.devices for id in engine.state.jobs_on(d.id)}),
+            }
+        )
+    call.warnings += [f"{name} was refused: {why}" for name, why in roster.refusals.items()]
+    return views
+
+
+def leave(roster: Roster, call: Call, request: requests.Leave) -> object:
+    call.require_admin("remove a node")
+    name, engine = request.name, call.engine
+    if name not in roster.members:
+        raise BadInputError(
+            f"no member is called {quoted(name)}.{suggestion(name, roster.members)}"
+        )
+    jobs = engine.state.jobs_at(name)
+    if jobs and name in engine.nodes:
+        raise BadInputError(
+            f"{name} is running {counted(len(jobs), 'job')}. Run wattshed drain {name}, "
+            "and wait for them or cancel them."
+        )
+    if jobs and not request.force:
+        raise BadInputError(
+            f"{name} is out of reach, and may still be running {counted(len(jobs), 'job')}. "
+            "With --force they count as lost."
+        )
+    try:
+        roster.dismiss(name)
+    except StoreError as error:
+        raise WattshedError(f"nothing was changed: {error}.") from None
+    call.commit()
+    return {"left": name, "lost": [job.id for job in jobs]}

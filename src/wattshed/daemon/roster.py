@@ -1,0 +1,186 @@
+"""The head's side of a cluster: which machines belong to it, and the stream to each."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from wattshed.cluster import wire
+from wattshed.config.home import Home
+from wattshed.control import events
+from wattshed.daemon.call import Caller
+from wattshed.daemon.engine import Engine
+from wattshed.daemon.listener import Serve
+from wattshed.daemon.remote import RemoteNode
+from wattshed.model.device import Node
+from wattshed.store.database import StoreError
+
+logger = logging.getLogger(__name__)
+
+
+class Enrolled(Struct, frozen=True):
+    """A member as it was when it last joined."""
+
+    identity: str
+    home: str
+    node: Node
+
+
+class Roster:
+    def __init__(self, engine: Engine) -> None:
+        self.members = engine.store.fact("members", dict[str, Enrolled]) or {}
+        # By name: why a machine that tried to join was turned away.
+        self.refusals: dict[str, str] = {}
+        # Whether Ray answers. While it does not, a silent member is not taken to be at fault.
+        self.transport_works = False
+        self._engine = engine
+        self._remotes: dict[str, RemoteNode] = {}
+        self._lost_at_s: dict[str, float] = {}
+        self._ping_at_s = 0.0
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def begin(self) -> None:
+        for name, member in self.members.items():
+            self._engine.homes[name] = Home(member.home, self._engine.home.system)
+            self._lose(member.node)
+
+    def note_transport(self, works: bool) -> None:
+        self.transport_works = works
+
+    def lag_s(self, name: str) -> float | None:
+        return self._remotes[name].lag_s if name in self._remotes else None
+
+    def tick(self) -> None:
+        now_s = time.monotonic()
+        if now_s >= self._ping_at_s:
+            self._ping_at_s = now_s + wire.PULSE_S
+            for remote in self._remotes.values():
+                remote.stream.send(wire.Ping())
+        for name, lost_at_s in list(self._lost_at_s.items()):
+            if not self.transport_works:
+                self._lost_at_s[name] = now_s
+            elif now_s > lost_at_s + self._engine.settings.give_up_after_s:
+                self._engine.dispatch(events.NodeOverdue(time.time(), name))
+
+    def dismiss(self, name: str) -> None:
+        """Raises `StoreError`, with nothing changed."""
+        remaining = {each: member for each, member in self.members.items() if each != name}
+        self._engine.store.save((), {"members": remaining})
+        self.members = remaining
+        self._lost_at_s.pop(name, None)
+        self._engine.nodes.pop(name, None)
+        if remote := self._remotes.pop(name, None):
+            remote.stream.send(wire.Dismissed())
+        self._engine.dispatch(events.NodeLeft(time.time(), name))
+
+    async def attend(
+        self, serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Serve one member's stream to its end."""
+        stream = wire.Wire(reader, writer, wire.FROM_MEMBER)
+        with suppress(asyncio.CancelledError):
+            try:
+                if isinstance(hello := await stream.receive(), wire.Hello):
+                    await self._converse(serve, hello, stream)
+            except msgspec.DecodeError as error:
+                logger.warning("a member sent what this version cannot read: %s", error)
+        stream.close()
+
+    async def _converse(
+        self, serve: Serve, hello: wire.Hello, stream: wire.Wire[wire.FromMember]
+    ) -> None:
+        remote, gone = RemoteNode(hello, stream), dict[int, asyncio.Event]()
+        if not self._admit(remote, self._objection(hello)):
+            return
+        remote.configure(self._engine.settings)
+        try:
+            while (message := await stream.receive()) is not None:
+                match message:
+                    case wire.Pulse():
+                        remote.note_pulse(message, time.time())
+                    case wire.Answer():
+                        remote.note_answer(message)
+                    case wire.Ask():
+                        gone[message.id] = asyncio.Event()
+                        task = asyncio.create_task(_answer(serve, remote, message, gone))
+                        self._tasks.add(task)
+                        task.add_done_callback(self._tasks.discard)
+                    case wire.Gone() if message.id in gone:
+                        gone[message.id].set()
+                    case events.Event():
+                        self._hear(remote, message)
+        finally:
+            remote.close()
+            for event in gone.values():
+                event.set()
+            if self._remotes.get(remote.name) is remote:
+                del self._remotes[remote.name], self._engine.nodes[remote.name]
+                self._lose(self._engine.state.fleet.nodes[remote.name])
+
+    def _hear(self, remote: RemoteNode, event: events.Event) -> None:
+        if isinstance(event, events.NodeJoined) and self._admit(remote, self._clash(event.node)):
+            self._enrol(remote, event.node)
+        if self._remotes.get(remote.name) is remote:
+            self._engine.dispatch(replace(event, at_s=time.time()))
+
+    def _enrol(self, remote: RemoteNode, node: Node) -> None:
+        engine, name = self._engine, remote.name
+        if (earlier := self._remotes.get(name)) and earlier is not remote:
+            earlier.close()
+        self._remotes[name] = engine.nodes[name] = remote
+        engine.homes[name] = remote.home
+        remote.configure(engine.settings)  # They may have changed while it was joining.
+        self._lost_at_s.pop(name, None)
+        self.refusals.pop(name, None)
+        if self.members.get(name) != (member := Enrolled(remote.identity, remote.home.path, node)):
+            self.members[name] = member
+            with suppress(StoreError):
+                engine.store.save((), {"members": self.members})
+        logger.info("%s has joined", name)
+
+    def _lose(self, node: Node) -> None:
+        self._lost_at_s[node.name] = time.monotonic()
+        self._engine.dispatch(events.NodeLost(time.time(), node))
+
+    def _admit(self, remote: RemoteNode, objection: str | None) -> bool:
+        if objection:
+            self.refusals[remote.name] = objection
+            remote.stream.send(wire.Refused(objection))
+            remote.close()
+        return objection is None
+
+    def _objection(self, hello: wire.Hello) -> str | None:
+        known = self.members.get(hello.name)
+        if hello.protocol != wire.PROTOCOL:
+            return "it and the head have versions of wattshed that differ too much. Upgrade both."
+        if hello.system != self._engine.home.system:
+            return "a system queue and a user's own cannot be in one cluster."
+        if hello.name == self._engine.agent.name:
+            return f"the head is called {hello.name} too. Join with another --name."
+        if known and known.identity != hello.identity:
+            return (
+                f"another machine joined as {hello.name}. Join with another --name, or if that one "
+                f"has gone for good, run: wattshed cluster leave {hello.name}"
+            )
+        return None
+
+    def _clash(self, node: Node) -> str | None:
+        ids = {device.id for device in node.devices}
+        for other in self._engine.state.fleet.nodes.values():
+            if other.name != node.name and not ids.isdisjoint(each.id for each in other.devices):
+                return f"{other.name} has a GPU with the same UUID as one of {node.name}'s."
+        return None
+
+
+async def _answer(
+    serve: Serve, remote: RemoteNode, ask: wire.Ask, gone: dict[int, asyncio.Event]
+) -> None:
+    try:
+        body = await serve(Caller(ask.uid, ask.user, remote.name), ask.request, gone[ask.id].wait)
+        remote.stream.send(wire.Answer(ask.id, body))
+    finally:
+        del gone[ask.id]

@@ -1,0 +1,70 @@
+"""Fair share: users take turns, and the planner's own order holds among each user's jobs.
+
+So a deadline or a priority decides which of its owner's jobs goes next, and never whose turn it is.
+"""
+
+from collections import Counter, deque
+from heapq import heapify, heappop, heappush
+
+from wattshed.model.plan import Demand, Holding, Snapshot
+from wattshed.model.users import Account
+
+
+class Turns:
+    """The user who holds the fewest devices is next. Among equals, the one who has had least."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._standings = snapshot.standings
+        self._held: Counter[Account] = Counter()
+        for holding in snapshot.running if self._standings else ():
+            self._held[holding.demand.account] += len(holding.devices)
+        self._contested = len({user for user, _ in self._standings}) > 1
+
+    def in_turn(self, demands: list[Demand]) -> list[Demand]:
+        if not self._contested:
+            return demands
+        lines: dict[Account, deque[tuple[int, Demand]]] = {}
+        for place, demand in enumerate(demands):
+            lines.setdefault(demand.account, deque()).append((place, demand))
+        taken, ordered = self._held.copy(), []
+        heads = [(self._rank(each, taken[each]), line[0][0], each) for each, line in lines.items()]
+        heapify(heads)
+        while heads:
+            *_, account = heappop(heads)
+            _, demand = (line := lines[account]).popleft()
+            ordered.append(demand)
+            taken[account] += _size(demand)
+            if line:
+                heappush(heads, (self._rank(account, taken[account]), line[0][0], account))
+        return ordered
+
+    def within_quota(self, demand: Demand) -> bool:
+        standing = self._standings.get(demand.account)
+        most = standing.quota.max_gpus if standing and demand.needs.gpus else None
+        return most is None or self._held[demand.account] + _size(demand) <= most
+
+    def is_owed(self, demand: Demand) -> bool:
+        """Nothing is kept from a user who has no device, for the sake of others' deadlines."""
+        return self._contested and not self._held[demand.account]
+
+    def may_displace(self, holding: Holding, demand: Demand) -> bool:
+        """Only if the freed devices would then be the newcomer's by turn."""
+        theirs, ours = holding.demand.account, demand.account
+        if not self._contested or theirs == ours:
+            return True
+        left = self._held[theirs] - len(holding.devices)
+        return self._rank(ours, self._held[ours]) < self._rank(theirs, left)
+
+    def note_start(self, demand: Demand) -> None:
+        self._held[demand.account] += _size(demand)
+
+    def note_displaced(self, holding: Holding) -> None:
+        self._held[holding.demand.account] -= len(holding.devices)
+
+    def _rank(self, account: Account, devices: int) -> tuple[float, float]:
+        standing = self._standings[account]
+        return devices / standing.quota.weight, standing.served_s
+
+
+def _size(demand: Demand) -> int:
+    return demand.needs.device_count * demand.needs.nodes
