@@ -6,7 +6,7 @@ import pytest
 from tests.made_up_lab import Lab
 from wattshed.model.errors import WattshedError
 from wattshed.report import pacing
-from wattshed.report.board import power_of
+from wattshed.report.board import job_place, power_of
 from wattshed.report.feed import LOG_BYTES, Feed
 from wattshed.report.pacing import Paced
 from wattshed.report.top_screen import Screen
@@ -81,6 +81,11 @@ def test_power_leaves_out_what_is_unknown_and_counts_a_sliced_boards_limit_once(
     assert power_of([device("gpu0", None)]) == (None, None)
     devices = [device("gpu0.0", 100), device("gpu0.1", 50), device("gpu1", None)]
     assert power_of(devices) == (150, 700)
+
+
+def test_a_jobs_place_names_each_node_once():
+    assert job_place({"device_labels": ["gpu0", "gpu1"]}) == "gpu0,gpu1"
+    assert job_place({"device_labels": ["a/gpu0", "a/gpu1", "b/gpu0"]}) == "a/gpu0,gpu1 b/gpu0"
 
 
 def test_a_large_lab_fits_any_screen(clock):

@@ -9,8 +9,8 @@ import pytest
 class Web:
     """A running `wattshed web`."""
 
-    def __init__(self, queue, port=0):
-        self.process = queue.spawn("web", "--port", port)
+    def __init__(self, queue, port=0, process=None):
+        self.process = process or queue.spawn("web", "--port", port)
         self.url = self.process.stdout.readline().strip()
         assert self.url, self.process.stderr.read()
         self.port, self.token = urlsplit(self.url).port, self.url.partition("?token=")[2]

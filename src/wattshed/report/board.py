@@ -78,6 +78,15 @@ def by_node(devices: Iterable[View]) -> dict[str, list[View]]:
     return {node: list(own) for node, own in groupby(devices, key=lambda device: device["node"])}
 
 
+def job_place(job: View) -> str:
+    """Its devices, naming each node once: "alder/gpu0,gpu1 birch/gpu0"."""
+    parts = (label.rpartition("/") for label in job["device_labels"])
+    return " ".join(
+        node + ",".join(label for _, _, label in own)
+        for node, own in groupby(parts, key=lambda part: part[0] + part[1])
+    )
+
+
 def job_note(job: View) -> str:
     return "; ".join(filter(None, (job["reason"], format_sharing(job))))
 

@@ -62,7 +62,7 @@ class Feed:
         status, devices = self._ask("status"), self._ask("devices")
         jobs = self._ask("list", most_waiting=MOST_WAITING)
         planned = None
-        if sum(job["state"] in WAITING for job in jobs) >= MOST_WAITING:
+        if sum(job["state"] in WAITING for job in jobs) < status["jobs_waiting"]:
             planned = (plan or self._recent_plan)()
         at = str(iso_time(time.time()))
         return board_of(at, status, devices, jobs, planned["slots"] if planned else ())

@@ -8,7 +8,7 @@ from rich.text import Text
 from wattshed.model.deadlines import from_iso
 from wattshed.model.text import counted
 from wattshed.report import top_tables
-from wattshed.report.board import Board, View, by_node, job_note
+from wattshed.report.board import Board, View, by_node, job_note, job_place
 from wattshed.report.columns import styled
 from wattshed.report.feed import Feed
 from wattshed.report.jobs import format_progress, format_when
@@ -176,7 +176,7 @@ def _about(job: View, now_s: float) -> Text:
     start = format_when(job["expected_start"], now_s, "")
     parts = [
         f"{job['state']} {format_progress(job, '')}".rstrip(),
-        job["node"] and f"{job['node']} {','.join(job['device_labels'])}",
+        job_place(job),
         start and f"starts ~{start}",
         job_note(job),
     ]

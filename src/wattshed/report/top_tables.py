@@ -10,7 +10,7 @@ from wattshed.model.device import CPU_TYPE
 from wattshed.model.text import counted
 from wattshed.model.type_names import short_type
 from wattshed.model.units import format_duration, format_power
-from wattshed.report.board import STARTED, Board, Risk, View, by_node, job_note, power_of
+from wattshed.report.board import STARTED, Board, Risk, View, by_node, job_note, job_place, power_of
 from wattshed.report.columns import Cell, Column, fit, styled
 from wattshed.report.jobs import format_progress, format_when, marked_energy
 
@@ -115,7 +115,6 @@ def node_table(nodes: Mapping[str, Sequence[View]], width: int) -> list[Text]:
 
 def job_table(board: Board, jobs: Sequence[View], width: int) -> list[Text]:
     now_s, risks = from_iso(board.at), {risk.id: risk for risk in board.at_risk}
-    many_nodes = len({device["node"] for device in board.devices}) > 1
     many_users = len({job["user"] for job in board.jobs}) > 1
     rows: list[list[Cell]] = [
         [
@@ -123,8 +122,7 @@ def job_table(board: Board, jobs: Sequence[View], width: int) -> list[Text]:
             job["name"],
             job["user"] if many_users else "",
             styled(job["state"], _STYLES.get(job["state"], "")),
-            (f"{job['node']} " if many_nodes and job["node"] else "")
-            + ",".join(job["device_labels"]),
+            job_place(job),
             _bar(job["progress"] if job["state"] in STARTED else None, "green"),
             format_progress(job, ""),
             format_duration(job["seconds"]) if job["seconds"] else "",

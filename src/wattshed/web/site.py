@@ -11,7 +11,7 @@ import msgspec
 from wattshed.model.history import History
 from wattshed.model.type_names import short_type
 from wattshed.report import prometheus
-from wattshed.report.board import Board, View, by_node, job_note, power_of
+from wattshed.report.board import Board, View, by_node, job_note, job_place, power_of
 from wattshed.report.feed import Feed
 from wattshed.report.pacing import Latest, Paced
 from wattshed.web.document import Document
@@ -26,7 +26,7 @@ _PAST_EVERY_S = 1.0
 _MOST_SLOTS = 4000
 _SLOT_KEYS = ("job", "name", "state", "devices", "start", "end", "limit_w", "deadline", "beside")
 _JOB_KEYS = (
-    *("id", "name", "group", "user", "command", "state", "node", "device_labels", "progress"),
+    *("id", "name", "group", "user", "command", "state", "nodes", "progress"),
     *("seconds", "expected_start", "eta", "ended_at", "deadline", "deadline_met"),
     *("energy_j", "energy_source"),
 )
@@ -108,7 +108,10 @@ def _board_view(board: Board) -> dict[str, Any]:
         power_w, limit_w = power_of(own)
         devices = [{**device, "type": short_type(device["type"])} for device in own]
         nodes.append({"name": name, "power_w": power_w, "limit_w": limit_w, "devices": devices})
-    jobs = [{key: job[key] for key in _JOB_KEYS} | {"note": job_note(job)} for job in board.jobs]
+    jobs = [
+        {key: job[key] for key in _JOB_KEYS} | {"place": job_place(job), "note": job_note(job)}
+        for job in board.jobs
+    ]
     totals = {
         key: value for key, value in msgspec.structs.asdict(board).items() if key != "devices"
     }

@@ -5,7 +5,6 @@ const MOST_RISKS = 6;
 const STARTED = ["running", "paused", "unreachable"];
 
 const done = (job) => (job && job.progress !== null ? `${Math.floor(job.progress * 100)}%` : "");
-const where = (job) => (job.node ? `${job.node} ${job.device_labels.join(",")}` : "");
 
 function risksView(board) {
   const nowS = seconds(board.at);
@@ -22,8 +21,8 @@ function risksView(board) {
 function jobsView(board, { node, search, user }) {
   const words = search.toLowerCase().split(/\s+/);
   const matching = board.jobs.filter((job) => {
-    const text = [job.id, job.name, job.group, job.user, job.state, job.node].join(" ").toLowerCase();
-    return (!node || job.node === node) && (!user || job.user === user) && words.every((word) => text.includes(word));
+    const text = [job.id, job.name, job.group, job.user, job.state, job.place].join(" ").toLowerCase();
+    return (!node || job.nodes.includes(node)) && (!user || job.user === user) && words.every((word) => text.includes(word));
   });
   const shown = matching.slice(0, MOST_JOB_ROWS);
   const remarks = [
@@ -62,7 +61,7 @@ const JOB_COLUMNS = [
   ["Job", "name", (job) => jobLink(job.id, job.name)],
   ["User", "medium", (job) => job.user],
   ["State", "", (job) => h(`span.state.is-${job.state}`, job.state)],
-  ["Where", "wide.where", where],
+  ["Where", "wide.where", (job) => h("span", { title: job.place }, job.place)],
   ["Done", "", (job) => STARTED.includes(job.state) && job.progress !== null
     && h("span.progress", meter(job.progress, "medium"), done(job))],
   ["Time", "right.wide", (job) => job.seconds !== null && duration(job.seconds)],

@@ -1,7 +1,7 @@
 // The drawer with the end of one job's log.
 
 function logHeadingView(id, job) {
-  const facts = job ? [job.user, job.state, done(job), where(job), job.note] : [];
+  const facts = job ? [job.user, job.state, done(job), job.place, job.note] : [];
   return [
     h("div.line",
       h("h2.cut", `Job ${id} ${job?.name ?? ""}`),

@@ -7,7 +7,7 @@ const BAR_KINDS = { running: "running", planned: "planned", late: "late", endles
 function planView(plan, nodes, horizon, pixels) {
   const nowS = seconds(plan.at);
   const lanes = new Map(nodes.flatMap((node) => node.devices.map((device) => {
-    const name = nodes.length > 1 ? `${node.name} ${device.label}` : device.label;
+    const name = nodes.length > 1 ? `${node.name}/${device.label}` : device.label;
     return [device.id, { name, type: device.type, slots: [] }];
   })));
   for (const slot of plan.slots) {
