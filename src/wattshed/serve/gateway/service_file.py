@@ -23,6 +23,12 @@ _MAX_BYTES = 1 << 20
 _MAX_BODY_BYTES = 1 << 30
 _PREEMPTION_S = 300  # a restartable job's usual grace
 _RESERVED_OPTIONS = ("group", "grid", "service", "max_running")
+_TOP_KEYS = frozenset(
+    {"listen", "slo", "policy", "api_key", "api_key_file", "health_path", "load_result"}
+    | {"max_in_flight", "max_queue", "max_body"}
+    | {"queue_timeout", "response_timeout", "drain_timeout"}
+)
+_MISPLACED = " Put it at the top of the file, above the first table."
 
 
 class Listed(NamedTuple):
@@ -133,9 +139,7 @@ class _Table:
 
     def finish(self) -> None:
         for key in self.left:
-            hint = suggestion(key, self._known)
-            if key in ("listen", "slo", "policy") and key not in self._known:
-                hint = " Put it at the top of the file, above the first table."
+            hint = _MISPLACED if key in _TOP_KEYS else suggestion(key, self._known)
             raise BadInputError(f"{quoted(key)} is not a setting here.{hint}")
 
 
@@ -169,6 +173,8 @@ def _managed(table: _Table) -> Managed:
         raise BadInputError(f"min is {least}, which is more than max.")
     startup_timeout_s = table.take("startup_timeout", _timeout, 600.0)
     idle_timeout_s = table.take("idle_timeout", _timeout, 300.0)
+    for key in table.left.keys() & _TOP_KEYS:
+        raise BadInputError(f"{quoted(key)} is not a setting here.{_MISPLACED}")
     for key in table.left.keys() & _RESERVED_OPTIONS:
         raise BadInputError(f"{key} cannot be set for replicas.")
     for key in table.left.keys() & {"directory", "profile"}:

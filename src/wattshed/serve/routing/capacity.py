@@ -4,6 +4,7 @@ Load is counted in requests in flight. That is a language model's batch size, wh
 inter-token time, and any other model's queue, which sets its latency.
 """
 
+import math
 from bisect import bisect_left
 
 from wattshed.serve.slo import Bound, Metric, Slo
@@ -26,6 +27,7 @@ _ENOUGH = 8.0  # samples, before a level counts as tried
 _FORGIVEN = 1.0  # late samples: a model's first answer is often slow
 # Packing holds a replica at its limit, so half of the SLO's allowance is kept for trying higher.
 _SHARE_OF_ALLOWANCE = 0.5
+_STRIDE = 1.3  # past a level that was well tried and never late
 _HALF_LIFE_S, _HALF_LIFE_LATE = 30.0, 10.0
 
 
@@ -98,6 +100,8 @@ class Evidence:
         reach = max(count, int(count * self._headroom(proven)))
         if self._samples[proven] * self._target >= 1 and self._spare(proven) > 0:
             reach = max(reach, LEVELS[min(proven + 1, len(LEVELS) - 1)])
+            if self._worst_s[proven] <= self._limit_s:
+                reach = max(reach, math.ceil(count * _STRIDE))
         return reach
 
     def _fade(self, now_s: float) -> None:
