@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
+from typing import Any
 
 from wattshed.serve.backend.model import Feeds, RunError
 from wattshed.serve.backend.stacking import Outcome, Stacker
@@ -12,21 +14,27 @@ from wattshed.serve.backend.stacking import Outcome, Stacker
 MAX_WAITING, MAX_WAITING_BYTES = 4096, 1 << 30
 
 # Handing a batch to a thread costs more than a small model does, so such a model runs on the loop.
-_QUICK_S = 0.0005
+_QUICK_S, _MOST_OVERRUN_S = 0.0005, 0.02
 _LOOK_AHEAD = 256
 
 
 class Ticket:
-    __slots__ = ("feeds", "key", "reply", "rows", "size_bytes")
+    __slots__ = ("feeds", "reply", "size_bytes")
 
     def __init__(self, feeds: Feeds, reply: Callable[[Outcome], None]) -> None:
         self.feeds = feeds
         self.reply: Callable[[Outcome], None] | None = reply
-        self.size_bytes = sum(array.nbytes for array in feeds.values())
-        leading = {array.shape[0] if array.ndim else 0 for array in feeds.values()}
-        self.rows = leading.pop() if len(leading) == 1 else 0
-        # Requests stack where every size but the first is the same.
-        self.key: Hashable = tuple(a.shape[1:] for a in feeds.values()) if self.rows else None
+        self.size_bytes = 0
+        for array in feeds.values():
+            self.size_bytes += array.nbytes
+
+    def rows(self) -> int:
+        """0 where its inputs disagree, and then it is run by itself."""
+        leading = {array.shape[0] if array.ndim else 0 for array in self.feeds.values()}
+        return leading.pop() if len(leading) == 1 else 0
+
+    def row_shapes(self) -> list[tuple[int, ...]]:
+        return [array.shape[1:] for array in self.feeds.values()]
 
 
 class Batcher:
@@ -38,6 +46,7 @@ class Batcher:
         self._waiting_bytes = 0
         self._busy = False
         self._quick_bytes = -1  # the largest batch that is known to run quickly
+        self._overrun_s = 0.0
 
     @property
     def batches(self) -> bool:
@@ -71,26 +80,28 @@ class Batcher:
         if not self._waiting:
             self._busy = False
             return
-        batch = self._take()
-        if sum(ticket.size_bytes for ticket in batch) <= self._quick_bytes:
-            self._finish(batch, *self._run(batch))
-        else:
-            running = self._loop.run_in_executor(self._thread, self._run, batch)
-            running.add_done_callback(partial(self._collect, batch))
-
-    def _take(self) -> list[Ticket]:
-        """The oldest request, and those behind it that stack with it."""
-        waiting = iter(self._waiting)
-        batch = [first := next(waiting)]
-        room = self._max_batch - first.rows if self.batches and first.rows else 0
-        for _, ticket in zip(range(_LOOK_AHEAD + room), waiting, strict=False):
-            if room <= 0:
-                break
-            if ticket.key == first.key and ticket.rows <= room:
-                batch.append(ticket)
-                room -= ticket.rows
+        batch = self._choose() if len(self._waiting) > 1 else list(self._waiting)
+        size_bytes = self._waiting_bytes
         for ticket in batch:
             self._remove(ticket)
+        size_bytes -= self._waiting_bytes
+        if size_bytes <= self._quick_bytes:
+            self._finish(batch, size_bytes, *self._run(batch))
+        else:
+            running = self._loop.run_in_executor(self._thread, self._run, batch)
+            running.add_done_callback(partial(self._collect, batch, size_bytes))
+
+    def _choose(self) -> list[Ticket]:
+        """The oldest request, and those behind it whose every size but the first is the same."""
+        batch = [first := next(iter(self._waiting))]
+        room = self._max_batch - first.rows() if self.batches and first.rows() else 0
+        shapes = first.row_shapes()
+        for ticket in islice(self._waiting, 1, _LOOK_AHEAD + self._max_batch):
+            if room <= 0:
+                break
+            if 0 < (rows := ticket.rows()) <= room and ticket.row_shapes() == shapes:
+                batch.append(ticket)
+                room -= rows
         return batch
 
     def _run(self, batch: list[Ticket]) -> tuple[Sequence[Outcome], float]:
@@ -103,16 +114,21 @@ class Batcher:
         return outcomes, time.perf_counter() - start_s
 
     def _collect(
-        self, batch: list[Ticket], running: "asyncio.Future[tuple[Sequence[Outcome], float]]"
+        self, batch: list[Ticket], size_bytes: int, running: "asyncio.Future[Any]"
     ) -> None:
         if not running.cancelled():
-            self._finish(batch, *running.result())
+            self._finish(batch, size_bytes, *running.result())
 
-    def _finish(self, batch: list[Ticket], outcomes: Sequence[Outcome], seconds: float) -> None:
-        size_bytes = sum(ticket.size_bytes for ticket in batch)
-        if seconds > _QUICK_S:
-            self._quick_bytes = min(self._quick_bytes, size_bytes - 1)
-        elif size_bytes > self._quick_bytes and isinstance(outcomes[0], list):
+    def _finish(
+        self, batch: list[Ticket], size_bytes: int, outcomes: Sequence[Outcome], seconds: float
+    ) -> None:
+        # One slow run is more often the system's doing than the model's.
+        self._overrun_s = max(self._overrun_s + seconds - _QUICK_S, 0.0)
+        if self._overrun_s > _MOST_OVERRUN_S:
+            self._quick_bytes, self._overrun_s = min(self._quick_bytes, size_bytes - 1), 0.0
+        elif (
+            size_bytes > self._quick_bytes and seconds < _QUICK_S and isinstance(outcomes[0], list)
+        ):
             self._quick_bytes = size_bytes
         self._busy = bool(self._waiting)
         if self._busy:

@@ -155,10 +155,7 @@ def _read_input(given: _Input, spec: TensorSpec, body: memoryview, at: int) -> t
     if given.datatype != spec.datatype:
         raise BadInputError(f"the model takes {spec.datatype}, not {quoted(given.datatype)}.")
     # ONNX Runtime describes a scalar and a tensor of any rank alike, so it judges those itself.
-    if spec.shape and (
-        len(given.shape) != len(spec.shape)
-        or any(want not in (-1, size) for want, size in zip(spec.shape, given.shape, strict=True))
-    ):
+    if spec.shape and not _fits(given.shape, spec.shape):
         raise BadInputError(
             f"the model takes the shape {list(spec.shape)}, not {quoted(given.shape)[1:-1]}."
         )
@@ -172,6 +169,13 @@ def _read_input(given: _Input, spec: TensorSpec, body: memoryview, at: int) -> t
             f"its binary_data_size is not within the {len(body) - at:,} bytes left."
         )
     return tensors.from_bytes(body[at : at + size], given.datatype, given.shape), at + size
+
+
+def _fits(shape: list[int], wanted: tuple[int, ...]) -> bool:
+    for size, want in zip(shape, wanted, strict=False):
+        if want != size and want != -1:
+            return False
+    return len(shape) == len(wanted)
 
 
 def _wanted(request: _Request, model: OnnxModel) -> dict[str, bool]:
