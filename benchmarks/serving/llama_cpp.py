@@ -32,35 +32,39 @@ SLEEP_S = 3
 
 def convert(path: Path) -> None:
     import gguf
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
 
-    model, tokenizer = (k.from_pretrained(MODEL) for k in (AutoModelForCausalLM, AutoTokenizer))
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(100_000.0)
-    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    config, tokenizer, chat = (
+        json.loads(Path(hf_hub_download(MODEL, f"{name}.json")).read_text())
+        for name in ("config", "tokenizer", "tokenizer_config")
+    )
+    writer, heads = gguf.GGUFWriter(path, "llama"), config["num_attention_heads"]
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    ids, special = tokenizer["model"]["vocab"], {each["id"] for each in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
+    writer.add_token_list(sorted(ids, key=ids.get))
+    kinds = gguf.TokenType
     writer.add_token_types(
-        [3 if n in tokenizer.added_tokens_decoder else 1 for n in range(len(tokens))]
+        [kinds.CONTROL if n in special else kinds.NORMAL for n in range(len(ids))]
     )
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(config.bos_token_id)
-    writer.add_eos_token_id(config.eos_token_id)
-    writer.add_chat_template(tokenizer.chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        weights = tensor.detach().float().numpy()
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_chat_template(chat["chat_template"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
+        weights = tensor.float().numpy()
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not halves.
-            halves = weights.reshape(-1, 2, config.head_dim // 2, weights.shape[1])
+            halves = weights.reshape(-1, 2, config["hidden_size"] // heads // 2, weights.shape[1])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
         kept = weights.astype("f2") if weights.ndim == 2 else weights
         writer.add_tensor(names.get_name(name, (".weight",)), kept)

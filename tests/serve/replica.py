@@ -33,8 +33,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.reads.append(self.path)
-        if self.path == "/health":
-            self.answer(200 if server.is_loaded() else 503, {})
+        if not server.is_loaded():
+            self.answer(503, {})
+        elif self.path == "/health":
+            self.answer(200, {})
         elif self.path == "/is_sleeping":
             self.answer(200, {"is_sleeping": server.asleep})
         elif self.path == "/v1/models":

@@ -91,7 +91,7 @@ def requests(draw):
         extension, trailer = draw(st.sampled_from([(b"", b""), (b";a=b", b"X: y\r\n")]))
         chunks = b"".join(b"%X%s\r\n%s\r\n" % (len(part), extension, part) for part in parts)
         wire = b"transfer-encoding: chunked\r\n\r\n%s0\r\n%s\r\n" % (chunks, trailer)
-    return head + wire, (b"POST", target, body)
+    return draw(st.sampled_from([b"", b"\r\n\r\n"])) + head + wire, (b"POST", target, body)
 
 
 PIPELINES = st.lists(requests(), min_size=1, max_size=3)
@@ -144,6 +144,7 @@ def test_what_is_taken_from_damaged_input_is_what_h11_takes(pipeline, random, da
         (POST + b"Host: b\r\n\r\n", 400),
         (b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
         (b"GET / HTTP/1.1\r\n\r\n", 400),
+        (b"GET  / HTTP/1.1\r\nHost: a\r\n\r\n", 400),
         (b"GET / HTTP/1.1\nHost: a\n\n", 400),
         (b"GET http://127.0.0.1:1/ HTTP/1.1\r\nHost: a\r\n\r\n", 400),
         (b"\x16\x03\x01\x02\x00\x01", 400),
@@ -153,7 +154,7 @@ def test_what_is_taken_from_damaged_input_is_what_h11_takes(pipeline, random, da
         (CHUNKED + b"1;a\nb\r\na\r\n0\r\n\r\n", 400),
         (CHUNKED + b"1;" + b"a" * 5000, 400),
         (CHUNKED + b"1001\r\n", 413),
-        (CHUNKED + b"1\r\na\r\n" * 4000, 413),
+        (CHUNKED + b"1;%s\r\na\r\n" % (b"a" * 100) * 4000, 413),
         (POST + b"Content-Length: 4097\r\nExpect: 100-continue\r\n\r\n", 413),
         (POST + b"X: " + b"a" * 1024, 431),
     ],
@@ -189,3 +190,17 @@ def test_pipelined_requests_are_answered_in_order_however_late():
         return [int(number) for number in re.findall(rb"<(\d+)>", answers)]
 
     assert asyncio.run(converse()) == list(range(500))
+
+
+def test_a_flood_of_pipelined_requests_lets_others_have_a_turn():
+    async def flood():
+        answered = []
+        connection = Connection(Server(lambda request: answered.append(request.respond(200))))
+        connection.connection_made(Wire())
+        connection.data_received(SMUGGLED * 100)
+        at_once = len(answered)
+        for _ in range(100):
+            await asyncio.sleep(0)
+        return at_once, len(answered)
+
+    assert asyncio.run(flood()) == (16, 100)

@@ -212,3 +212,11 @@ def test_a_replica_gets_its_own_key_or_else_the_clients(serve, replica):
     serve([replica]).post(CHAT, authorization="Bearer outer")
     keys = [headers.get_all("authorization") for _, headers, _ in replica.posts]
     assert keys == [["Bearer inner"], ["Bearer outer"]]
+
+
+def test_the_route_for_health_is_chosen_once_a_replica_has_loaded(serve, replica):
+    replica.loaded = False
+    gateway = serve([replica])
+    replica.loaded, replica.asleep = True, True
+    eventually(lambda: replica.reads.count("/is_sleeping") > 1)
+    assert gateway.get("/health").status == 503

@@ -41,12 +41,13 @@ class Dispatcher:
         return self.endpoints[replica]
 
     def remove(self, endpoint: Endpoint) -> None:
-        """What it still has in flight runs to its own end."""
         endpoint.draining = True
         endpoint.close()
         self.router.remove(endpoint.replica)
         del self.endpoints[endpoint.replica]
         self._said.pop(endpoint, None)
+        for exchange in list(endpoint.exchanges):
+            exchange.on_broken("has gone")
 
     def submit(self, exchange: Exchange) -> None:
         if not (self.waiting and exchange.load) and self._place(exchange, exchange.arrived_at_s):

@@ -16,7 +16,7 @@ from wattshed.serve.routing.replica import Replica
 if TYPE_CHECKING:
     from wattshed.serve.gateway.exchange import Exchange
 
-# "waiting" answers, but says that it is not ready, as while it loads or sleeps.
+# One that is "waiting" may well come round: it is loading, asleep, or too busy to answer.
 Health = Literal["ready", "waiting", "down"]
 
 # None of these makes a server work or wake, as /metrics does to llama.cpp.
@@ -93,7 +93,9 @@ class Endpoint:
             except OSError as error:
                 # One that is too busy for a check, but goes on answering, is well.
                 if not is_our_fault(error) and self.answered_at_s < began_s:
-                    self._set("down", _cause(error))
+                    self._set(
+                        "waiting" if isinstance(error, TimeoutError) else "down", _cause(error)
+                    )
             await asyncio.sleep(_LEAST_PERIOD_S)
             with suppress(TimeoutError):
                 period_s = _READY_PERIOD_S if self.health == "ready" else _UNREADY_PERIOD_S
@@ -105,7 +107,8 @@ class Endpoint:
             status, _ = await self._get(path)
             if status not in _NO_SUCH_ROUTE:
                 break
-        self._path = path
+        # While llama.cpp loads it answers 503 on any path, so only success settles which to ask.
+        self._path = path if status < 400 or path == self._paths[-1] else None
         # A server with none of the usual routes is taken to be ready when it answers at all.
         if status >= 400 and (self._path_was_given or status not in _NO_SUCH_ROUTE):
             return "waiting", f"{path} answers {status}"

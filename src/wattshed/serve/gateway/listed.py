@@ -42,7 +42,8 @@ class ListedReplicas:
                 await asyncio.wait_for(stop.wait(), _PERIOD_S)
             await self._follow_file()
             for endpoint in [e for e in self._gpu_ids if e.draining and not e.exchanges]:
-                self._say(f"{endpoint.replica.name} has drained, and can be stopped.")
+                if all(listed.address != endpoint.address for listed in self._members):
+                    self._say(f"{endpoint.replica.name} has drained, and can be stopped.")
                 self._dispatcher.remove(endpoint)
                 del self._gpu_ids[endpoint]
             if any(self._gpu_ids.values()):

@@ -7,6 +7,7 @@ from time import monotonic
 
 from wattshed.model.energy import known_sum, weakest
 from wattshed.model.errors import WattshedError
+from wattshed.model.text import counted
 from wattshed.model.units import format_duration
 from wattshed.serve.addresses import parse_listen
 from wattshed.serve.gateway.dispatch import Dispatcher, Say
@@ -81,6 +82,8 @@ class ManagedReplicas:
 
     async def close(self, hurry: asyncio.Event) -> None:
         """Cancel every job, and unless in a hurry wait for them to end."""
+        if self._members:
+            self._say(f"stopping {counted(len(self._members), 'replica')}.")
         try:
             while self._has_run and (ids := await asyncio.to_thread(self._jobs.cancel_all)):
                 if hurry.is_set():

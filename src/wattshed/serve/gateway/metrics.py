@@ -47,7 +47,9 @@ def metrics(dispatcher: Dispatcher, refused: Counter[int], scaler: Scaler | None
     in_flight = family("replica_in_flight", "Requests that it has now.")
     capacity = family("replica_capacity", "How many at once it is thought to hold within the SLO.")
     watts = family("replica_watts", "Of its GPUs.")
-    for replica, endpoint in dispatcher.endpoints.items():
+    # While a replica whose table was edited drains, its name is its successor's too.
+    for endpoint in {each.replica.name: each for each in dispatcher.endpoints.values()}.values():
+        replica = endpoint.replica
         ready.add(int(endpoint.state == "ready"), replica=replica.name)
         given.add(replica.admitted, replica=replica.name)
         in_flight.add(replica.in_flight, replica=replica.name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import traceback
 from collections.abc import Callable
 from math import inf
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from wattshed.serve.http.server import Server
 
 _IDLE, _HEAD, _BODY, _BUSY, _CLOSING = range(5)
+_BLANK_LINES = re.compile(rb"(?:\r\n)++")
 _LINGER_S = 5
+_STEPS_IN_A_TURN = 16  # so that a flood of pipelined requests holds up no other client
 _WRITE_BUFFER_BYTES = 256 << 10
 RETRY = b"retry-after: 1\r\n"
 
@@ -123,8 +126,12 @@ class Connection(asyncio.Protocol):
 
     def _read(self, data: bytes) -> None:
         self._reading = True
+        steps = 0
         try:
             while data and self._state < _BUSY and not (self._behind and self._state == _IDLE):
+                if (steps := steps + 1) > _STEPS_IN_A_TURN:
+                    asyncio.get_running_loop().call_soon(self.data_received, b"")
+                    break
                 if self._state == _BODY:
                     data = self._read_body(data)
                 elif (rest := self._read_head(data)) is None:
@@ -145,8 +152,9 @@ class Connection(asyncio.Protocol):
     def _read_head(self, data: bytes) -> bytes | None:
         """What follows the head, or None if it is not all here."""
         limits = self._limits
-        if data[0] == 13 and data[:2] == b"\r\n":  # Old clients end a body with an extra line.
-            return data.lstrip(b"\r\n")
+        # Old clients end a body with an extra line.
+        if data[0] == 13 and (blank := _BLANK_LINES.match(data)):
+            return data[blank.end() :]
         end = data.find(b"\r\n\r\n", 0, limits.max_head_bytes) + 4
         if end < 4:
             self._await_head(data)

@@ -8,6 +8,8 @@ from wattshed.model.units import format_size
 CHUNKED = -1
 _MAX_LINE_BYTES = 1024
 _MAX_TRAILERS = 32
+# Each chunk costs a microsecond or two, in which no other client is served.
+_FREE_OVERHEAD_BYTES = 128 << 10
 _CHUNK_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;[\t -~]*)?\r\n")
 _TRAILER_LINE = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+:[\t -~]*\r\n")
 
@@ -101,8 +103,10 @@ class ChunkedBody:
                 raise RefusalError(400, "The chunked body's trailer is malformed.")
         elif match := _CHUNK_LINE.fullmatch(line):
             self._left = int(match[1], 16)
-            if max(len(self.body) + self._left, self._overhead - 4096) > self._max_bytes:
+            if len(self.body) + self._left > self._max_bytes:
                 raise too_large(self._max_bytes)
+            if self._overhead > _FREE_OVERHEAD_BYTES + len(self.body) // 128:
+                raise RefusalError(413, "The body is in too many small chunks.")
             self._after_data = self._left > 0
             self._trailers = -1 if self._left else 0
         else:

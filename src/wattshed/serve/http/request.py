@@ -56,15 +56,16 @@ class Request:
             raise RefusalError(400, f"The request is malformed: {error}.") from None
         self.method = parser.get_method()
         self.path = self.target.partition(b"?")[0]
-        version = head[: head.index(b"\r")][-9:]
+        line = head[: head.index(b"\r")]
+        version = line[-9:]
         if version == b" HTTP/1.0":
             self.old_version = True
         elif version != b" HTTP/1.1":
             raise RefusalError(505, "Only HTTP/1.1 and 1.0 are spoken here, so not gRPC.")
         elif b"," in self.headers.get(b"host", b","):
             raise RefusalError(400, "The request needs one Host header.")
-        if self.path[:1] != b"/":
-            raise RefusalError(400, "The request's target must be a path.")
+        if self.path[:1] != b"/" or len(line) != len(self.method) + len(self.target) + 10:
+            raise RefusalError(400, "The request's first line must be METHOD /PATH HTTP/1.1.")
         wish = self.headers.get(b"connection", b"").lower()
         self.keep_alive = not self.old_version and not (wish and b"close" in wish)
 

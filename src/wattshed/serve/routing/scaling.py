@@ -36,10 +36,10 @@ class Scaler:
         count = math.ceil(load.replicas / _FULL)
         if not load.certain:
             count = min(math.ceil(load.replicas), ready)
-        elif load.overflowed or waiting:
+        if waiting or (load.overflowed and load.certain):
             count = max(count, ready + 1)
         # A backlog overstates the traffic behind it, so growth is by doubling at most.
-        count = min(max(count, bool(waiting or load.replicas)), max(2 * ready, 1), self._most)
+        count = min(max(count, load.replicas > 0), max(2 * ready, 1), self._most)
         self._note_burst(now_s, count, min(max(load.replicas, bool(waiting)), count))
         self._latest.append(count)
         if count > max(self.wanted, 1):
