@@ -22,10 +22,11 @@ SPEEDS = {200: 0.98, 175: 0.95, 150: 0.88, 125: 0.72, 100: 0.50}
 CURVE = tuple(Point(speed / 0.98, limit_w, limit_w) for limit_w, speed in SPEEDS.items())
 
 
-def node(*types, cpus=4, memory_bytes=None, budget_w=None, **device):
-    gpus = [Device(f"g{index}", "n", name, index, **device) for index, name in enumerate(types)]
-    slots = [Device(f"c{index}", "n", CPU_TYPE, index) for index in range(cpus)]
-    return Node("n", (*gpus, *slots), cpus, memory_bytes, budget_w)
+def node(*types, name="n", cpus=4, memory_bytes=None, budget_w=None, **device):
+    own = "" if name == "n" else f"{name}/"
+    gpus = [Device(f"{own}g{i}", name, each, i, **device) for i, each in enumerate(types)]
+    slots = [Device(f"{own}c{i}", name, CPU_TYPE, i) for i in range(cpus)]
+    return Node(name, (*gpus, *slots), cpus, memory_bytes, budget_w)
 
 
 class Bench:
@@ -49,12 +50,12 @@ class Bench:
         self.check()
         return instructions
 
-    def submit(self, command=None, after=(), after_any=(), **fields):
+    def submit(self, command=None, after=(), after_any=(), user="ada", **fields):
         id = len(self.jobs) + 1
         spec = JobSpec(command or (f"program{id}",), "/", f"job{id}", **fields)
         needs = resolve_needs(spec, self.state.cluster)
         self.jobs[id] = job = Job(
-            id, spec, needs, "ada", self.now_s, after=after, after_any=after_any
+            id, spec, needs, user, self.now_s, after=after, after_any=after_any
         )
         self.tell(events.Submitted(self.now_s, (job,)))
         return job
@@ -62,9 +63,10 @@ class Bench:
     def edit(self, job, **fields):
         self.tell(events.Edited(self.now_s, {job.id: (replace(job.spec, **fields), job.needs)}))
 
-    def exit(self, job, code=0, usage=None, **outcome):
+    def exit(self, job, code=0, usage=None, node=None, **outcome):
         ending = Outcome(self.now_s, code, **outcome)
-        return self.tell(events.Exited(self.now_s, "n", job.key, ending, usage or Usage()))
+        node = node or job.attempts[-1].node
+        return self.tell(events.Exited(self.now_s, node, job.key, ending, usage or Usage()))
 
     def running(self):
         return [id for id, job in self.jobs.items() if job.state == "running"]
@@ -74,7 +76,9 @@ class Bench:
         held = [device for job in running for device in job.attempts[-1].devices]
         assert set(held) == self.state.holder.keys(), "a device is held by nobody"
         assert len(held) - len(set(held)) == len(self.state.partner) / 2, "a device is held twice"
-        starts = Counter(each.key for each in self.instructions if isinstance(each, Start))
+        starts = Counter(
+            (each.key, each.node) for each in self.instructions if isinstance(each, Start)
+        )
         assert set(starts.values()) <= {1}, "an attempt was started twice"
         assert all(bool(job.live_attempt) == (job in running) for job in self.jobs.values())
 

@@ -8,6 +8,8 @@ from wattshed.config.home import Home
 CONFINED = os.path.join(os.path.dirname(__file__), "confined")
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    # With its statistics off, a head still reports once that they are off.
+    "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_enable_metrics_collection": "0",
     "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
     # A job that fills the host's memory is no reason to kill the way to it.

@@ -22,7 +22,7 @@ from wattshed.model.errors import BadInputError, MissingExtraError, WattshedErro
 from wattshed.model.text import quoted
 
 DEFAULT_PORT = 6380
-_TIMEOUT_S = 180.0
+_TIMEOUT_S = 120.0
 _LOOK_EVERY_S = 0.25
 _KEPT_PREFIXES = ("RAY_AUTH_", "RAY_TLS_", "RAY_USE_TLS")
 

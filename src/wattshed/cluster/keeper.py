@@ -47,7 +47,10 @@ def main() -> None:
 
 
 def _command(membership: Membership, folder: str) -> list[str]:
-    head = ["--head", f"--port={membership.head.rpartition(':')[2]}", "--include-dashboard=false"]
+    head = [
+        *("--head", f"--port={membership.head.rpartition(':')[2]}"),
+        *("--include-dashboard=false", "--no-monitor"),
+    ]
     return [
         *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"),
         *(head if membership.role == "head" else [f"--address={membership.head}"]),

@@ -30,5 +30,6 @@ class _OwnAddress:
 if "RAY_WATTSHED_ADDRESS" in os.environ and not getattr(sys, "wattshed_confined", False):
     vars(sys)["wattshed_confined"] = True
     sys.meta_path.insert(0, _OwnAddress())
-    # Ray is given no GPUs, and fails to import where this is installed without its library.
-    sys.modules["amdsmi"] = None  # type: ignore[assignment]
+    # Ray fails to import where the first is installed without its library. Given the second, it
+    # opens a port for remote clients, which no option closes.
+    sys.modules.update(dict.fromkeys(("amdsmi", "grpc")))  # type: ignore[arg-type]

@@ -1,0 +1,149 @@
+"""All that crosses between two daemons, and what happens when it cannot."""
+
+import os
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import wattshed
+from tests.queue_driver import Queue
+from tests.standin.cable import Cable, enrol, path_without_ray
+from tests.standin.nvml import A100
+from tests.standin.waiting import eventually, is_alive
+from wattshed.cluster.tickets import Ticket, read_ticket
+
+
+@pytest.fixture
+def lab(tmp_path, sysfs, monkeypatch):
+    """`lab.join()` starts birch in the environment of that moment. Commands go to the head."""
+    monkeypatch.setenv("PYTHONPATH", path_without_ray())
+    for name in ("alder", "birch"):
+        (tmp_path / name).mkdir()
+    member, head = (Queue(tmp_path / name, monkeypatch) for name in ("birch", "alder"))
+    enrol(head.home, "alder", "head", "127.0.0.2")
+    head.daemon_pid()
+    cable = Cable(head.home, member.home)
+
+    def on_member(*words, **options):
+        return member.run(*words, env=os.environ | {"WATTSHED_HOME": str(member.home)}, **options)
+
+    def is_(state):
+        return [node["state"] for node in head.client._connection.ask("nodes")][1:] == [state]
+
+    def join(name="birch"):
+        enrol(member.home, name)
+        on_member("daemon", "start")
+        cable.plug()
+        eventually(lambda: name != "birch" or is_("up"))
+
+    def cut():
+        cable.cut()
+        eventually(lambda: is_("unreachable"))
+
+    yield SimpleNamespace(
+        head=head, member=member, cable=cable, on_member=on_member, join=join, cut=cut
+    )
+    cable.cut()
+    head.close()
+    member.close()
+
+
+def test_a_job_that_ends_while_the_link_is_down_has_its_true_status(lab):
+    lab.join()
+    job = lab.head.gated(then="echo once >> ran; echo hello; exit 7", node="birch", retries=0)
+    eventually(lambda: lab.member.client._connection.ask("status")["jobs_running"])
+    lab.cut()
+    shown = lab.head.show(job)
+    assert (shown["state"], shown["reason"]) == ("unreachable", "birch is out of reach")
+    assert [each["id"] for each in lab.head.client.jobs(state="unreachable")] == [job]
+    assert "birch, which is out of reach" in lab.head.run("logs", job, status=1).stderr
+    assert "birch is out of reach" in lab.head.run("doctor", status=1).stdout
+    lab.head.open()
+    lab.head.read("ran")
+    lab.head.kill_daemon()
+    assert lab.head.show(job)["state"] == "unreachable"
+    lab.cable.plug()
+    assert lab.head.finish(job)["exit_code"] == 7
+    assert (lab.head.read("ran"), lab.head.client.logs(job)) == ("once", "hello\n")
+
+
+def test_a_restartable_job_moves_on_and_its_stale_attempt_gets_no_time_to_checkpoint(lab):
+    lab.head.configure('[cluster]\ngive_up_after = "1s"')
+    lab.join()
+    blocker = lab.head.gated("first", node="alder", cpus=2)
+    script = "trap 'echo > saved' TERM; echo $$ > pid$WATTSHED_ATTEMPT; while sleep 0.1; do :; done"
+    job = lab.head.sh(script, restartable=True)
+    stale = int(lab.head.read("pid1"))
+    lab.head.open("first")
+    lab.head.finish(blocker)
+    lab.cut()
+    lab.head.read("pid2")
+    assert is_alive(stale)
+    lab.cable.plug()
+    eventually(lambda: not is_alive(stale))
+    assert not (lab.head.work / "saved").exists()
+    assert [each["node"] for each in lab.head.show(job)["attempts"]] == ["birch", "alder"]
+
+
+def test_a_member_meters_caps_and_cancels_and_its_users_submit_there(lab, make_nvml):
+    lab.head.configure("[power]\ncontrol = true\n[node.birch]\nbudget_w = 150")
+    nvml = make_nvml(A100)
+    nvml[0].draw_w = 140
+    lab.join()
+    job = int(lab.on_member("submit", "--", "sh", "-c", "echo $WATTSHED_GPUS; sleep 500").stdout)
+    (gpu,) = [each for each in lab.head.client.devices() if each["type"] != "CPU"]
+    assert (gpu["node"], gpu["jobs"]) == ("birch", [job])
+    eventually(lambda: nvml[0].limit_w == 150 and (lab.head.show(job)["gpu_energy_j"] or 0) > 200)
+    assert lab.on_member("logs", job).stdout == gpu["id"] + "\n"
+    lab.on_member("cancel", job)
+    assert lab.head.finish(job)["state"] == "cancelled"
+    assert nvml[0].limit_w == 250
+    history = lab.head.client._connection.ask("history")
+    assert {span[1] for span in history["spans"]} == {"birch"}
+    log = lab.head.show(job)["log_path"]
+    assert os.path.exists(log)
+    lab.head.run("prune", "--older-than", "0s")
+    eventually(lambda: not os.path.exists(log))
+
+
+def test_a_service_listens_at_its_nodes_address_and_a_shell_stays_by_its_terminal(lab):
+    lab.join()
+    server = [sys.executable, "-m", "http.server", "--bind", "{host}", "{port}"]
+    job = lab.head.client.submit(server, service=True, node="birch")
+    host, port = eventually(lambda: lab.head.show(job)["address"]).split(":")
+    assert host == "127.0.0.3"
+    with socket.socket() as client:
+        eventually(lambda: client.connect_ex((host, int(port))) == 0)
+    assert lab.on_member("shell", "--", "echo", "here").stdout == "here\n"
+    assert lab.head.show("@")["node"] == "birch"
+    assert "Log in to birch" in lab.head.refused("shell", "--node", "birch", "true")
+
+
+def test_a_node_leaves_once_it_is_idle_or_by_force_when_it_is_gone(lab):
+    lab.join()
+    job = lab.head.gated(node="birch")
+    lab.head.until(job, "running")
+    assert "drain birch" in lab.head.refused("cluster", "leave", "birch")
+    assert "leaves last" in lab.head.refused("cluster", "leave")
+    lab.cut()
+    assert "--force" in lab.head.refused("cluster", "leave", "birch")
+    assert lab.head.json("cluster", "leave", "birch", "--force")["lost"] == [job]
+    assert lab.head.show(job)["reason"] == "birch left the cluster"
+    assert [node["name"] for node in lab.head.json("cluster", "status")] == ["alder"]
+
+
+def test_a_second_machine_of_one_name_is_turned_away_and_told_why(lab):
+    lab.join("alder")
+    eventually(lambda: lab.member.client._connection.ask("status")["refused"])
+    assert "another --name" in lab.on_member("ls", status=1).stderr
+    assert "alder was refused" in lab.head.run("cluster", "status").stderr
+
+
+def test_a_ticket_is_found_in_whatever_it_was_pasted_with():
+    ticket = Ticket("10.0.0.1:6380", "ab" * 32, system=True)
+    assert read_ticket(f"\ufeffecho {ticket} | sudo wattshed cluster join\r\n") == ticket
+    for text in ("", str(ticket)[:-1], str(ticket).replace("10.", "999.")):
+        with pytest.raises(wattshed.BadInputError, match="no ticket"):
+            read_ticket(text)
