@@ -14,18 +14,18 @@ FORMAT = "wattshed-labels/1"
 
 def read_collected(path: Path) -> list[Label]:
     """The script's own output, or a report that has it anywhere inside."""
-    documents = list(_documents(json.loads(path.read_text())))
+    documents = list(documents_in(json.loads(path.read_text())))
     if not documents:
         raise SystemExit(f'{path} has nothing with "format": "{FORMAT}".')
     return [_label(row, one["gpu"]) for one in documents for row in one["labels"]]
 
 
-def _documents(value: Any) -> Iterator[dict[str, Any]]:
+def documents_in(value: Any) -> Iterator[dict[str, Any]]:
     if isinstance(value, dict) and value.get("format") == FORMAT:
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _documents(item)
+            yield from documents_in(item)
 
 
 def _label(row: dict[str, Any], gpu: str) -> Label:

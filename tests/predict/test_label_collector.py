@@ -16,8 +16,10 @@ KERNELS = """\
 "ID","Kernel Name","Metric Name","Metric Unit","Metric Value"
 "0","gemm","gpu__time_duration.sum","nsecond","3,000,000"
 "0","gemm","sm__warps_active.avg.pct_of_peak_sustained_active","%","20"
+"0","gemm","sm__warps_active.avg.pct_of_peak_sustained_elapsed","%","10"
 "1","add","gpu__time_duration.sum","nsecond","1,000,000"
 "1","add","sm__warps_active.avg.pct_of_peak_sustained_active","%","60"
+"1","add","sm__warps_active.avg.pct_of_peak_sustained_elapsed","%","50"
 """
 
 
@@ -40,7 +42,11 @@ def stand_in_ncu(tmp_path, monkeypatch):
 def test_nsight_compute_gives_both_labels_and_leaves_the_clocks_alone(stand_in_ncu):
     stand_in_ncu(KERNELS)
     got = predict_labels.occupancy(CASE, step_s=0.008, timeout_s=200)
-    assert got == pytest.approx({"mean_kernel_occupancy": 0.4, "occupancy": 0.3 / 2})
+    assert got == pytest.approx({"mean_kernel_occupancy": 0.4, "profiled_occupancy": 0.2 / 2})
+
+
+def test_each_case_has_a_process_of_its_own():
+    assert len({os.getpid(), predict_labels.apart(os.getpid), predict_labels.apart(os.getpid)}) == 3
 
 
 def test_a_refusal_to_read_the_counters_is_passed_on(stand_in_ncu):
@@ -69,6 +75,6 @@ def test_the_training_script_learns_from_what_the_collector_writes(tmp_path, mon
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_it_measures_time_energy_and_memory():
-    command = [sys.executable, predict_labels.__file__, "--seconds", "30", "timm:resnet18"]
+    command = [sys.executable, predict_labels.__file__, "--seconds", "3", "timm:resnet18"]
     label = json.loads(subprocess.check_output(command))["labels"][0]
     assert min(label["step_s"], label["energy_j"], label["memory_bytes"]) > 0

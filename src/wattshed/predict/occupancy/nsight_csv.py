@@ -58,7 +58,8 @@ def read_nsight_csv(text: str) -> list[Kernel]:
     if not kernels:
         raise BadInputError(
             "no kernel in it has an achieved occupancy. Record it with: "
-            "ncu --csv --section Occupancy --section LaunchStats --section SpeedOfLight"
+            "ncu --csv --clock-control none --section Occupancy --section LaunchStats "
+            "--section SpeedOfLight"
         )
     return kernels
 
