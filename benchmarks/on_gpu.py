@@ -1,4 +1,4 @@
-"""Every `gpu` test and every script in `gpu/`, in under eight minutes, changing no setting.
+"""Every `gpu` test and every script in `gpu/`, in under ten minutes, changing no setting.
 
 A script there takes no arguments and prints one JSON value. The results go to one JSON file.
 """
@@ -20,8 +20,8 @@ from wattshed.hardware.probe import Probe
 from wattshed.metering.sampler import Sampler
 
 ROOT = Path(__file__).resolve().parents[1]
-BUDGET_S = 465  # which leaves time to stop the last step and write the results
-FIRST = ("meter", "kernels")
+BUDGET_S = 570  # which leaves time to stop the last step and write the results
+FIRST = ("meter", "kernels", "jobs")
 TESTS = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider"]
 MIN_STEP_S = 10
 
@@ -32,11 +32,14 @@ def run_step(command: list[str], limit_s: float) -> dict[str, object]:
     child = subprocess.Popen(
         command, cwd=ROOT, stdout=pipes, stderr=pipes, text=True, start_new_session=True
     )
+    output, errors, outcome = "", "", "out of time"
     try:
         output, errors = child.communicate(timeout=limit_s)
         outcome = "failed" if child.returncode else "ok"
     except subprocess.TimeoutExpired:
-        output, errors, outcome = "", "", "out of time"
+        os.killpg(child.pid, signal.SIGINT)  # so that it can stop what it started
+        with suppress(subprocess.TimeoutExpired):
+            output, errors = child.communicate(timeout=MIN_STEP_S)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
@@ -51,7 +54,10 @@ def run_step(command: list[str], limit_s: float) -> dict[str, object]:
 def steps() -> dict[str, list[str]]:
     scripts = {path.stem: path for path in sorted((ROOT / "benchmarks/gpu").glob("[a-z]*.py"))}
     commands = {name: [sys.executable, str(scripts[name])] for name in (*FIRST, *scripts)}
-    return {**commands, "tests": TESTS}
+    # Only these files are collected, so the machine needs none of the other tests' packages.
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    marked = [str(path) for path in files if "pytest.mark.gpu" in path.read_text()]
+    return {**commands, "tests": [*TESTS, *marked]}
 
 
 def main() -> int:

@@ -1,8 +1,9 @@
-"""Samples a second of the trainer beside a plain PyTorch loop, on ResNet-32 and ResNet-50.
+"""Samples a second of the trainer beside plain PyTorch, on ResNet-32 and ResNet-50.
 
     python benchmarks/gpu/training.py [--cpu]
 
-Both sides train on the same random batches, already on the device, with the same optimizer.
+All train on random batches that are already on the device, with the same optimizer. Plain PyTorch
+runs both eagerly and with its whole step in one CUDA graph, as an expert would write it.
 `--cpu` runs one small case of each network, only to show that the script works.
 """
 
@@ -11,104 +12,84 @@ import json
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import torch
-from torch import Tensor, nn
+from _resnets import loss, resnet, sgd
+from torch import Tensor
 
+import wattshed
 from wattshed.train import Trainer
 
-# The network, its batch and the learners, with the most telling first in case time runs out.
+# The network, its batch and the counts of learners, the most telling first in case time runs out.
 CASES = [
-    ("resnet32", 16, 4),
-    ("resnet50", 16, 2),
-    ("resnet32", 16, 8),
-    ("resnet32", 16, 1),
-    ("resnet32", 4, 8),
-    ("resnet50", 4, 4),
+    ("resnet32", 16, (1, 4, 8)),
+    ("resnet50", 16, (2,)),
+    ("resnet32", 4, (8,)),
+    ("resnet32", 128, ()),
+    ("resnet50", 4, (4,)),
 ]
-CPU_CASES = [("resnet32", 2, 2), ("resnet50", 2, 1)]
+CPU_CASES = [("resnet32", 2, (2,)), ("resnet50", 2, (1,))]
 LAST_START_S = 80
-TIMED_S = 1.5
-sgd = partial(torch.optim.SGD, lr=0.001, momentum=0.9)
+TURNS, TURN_S = 3, 0.7
+Figures = dict[str, object]
 
 
-def conv(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
-    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-    return [layer, nn.BatchNorm2d(outputs)]
-
-
-class Residual(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int, *, bottleneck: bool) -> None:
-        super().__init__()
-        self.outputs = 4 * width if bottleneck else width
-        if bottleneck:
-            layers = [*conv(inputs, width, 1), nn.ReLU(), *conv(width, width, 3, stride)]
-            self.body = nn.Sequential(*layers, nn.ReLU(), *conv(width, self.outputs, 1))
-        else:
-            layers = conv(inputs, width, 3, stride)
-            self.body = nn.Sequential(*layers, nn.ReLU(), *conv(width, width, 3))
-        keeps_shape = stride == 1 and inputs == self.outputs
-        self.skip = nn.Sequential(*([] if keeps_shape else conv(inputs, self.outputs, 1, stride)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (self.body(x) + self.skip(x)).relu()
-
-
-def resnet(name: str) -> nn.Module:
-    """ResNet-32 for CIFAR-10, or ResNet-50 for ImageNet."""
-    if name == "resnet32":
-        width, depths, classes, layers = 16, (5, 5, 5), 10, [*conv(3, 16, 3), nn.ReLU()]
-    else:
-        width, depths, classes = 64, (3, 4, 6, 3), 1000
-        layers = [*conv(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    inputs = width
-    for stage, depth in enumerate(depths):
-        for stride in [2 if stage else 1] + [1] * (depth - 1):
-            layers.append(Residual(inputs, width << stage, stride, bottleneck=name == "resnet50"))
-            inputs = layers[-1].outputs
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
-
-
-def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return nn.functional.cross_entropy(model(batch[0]), batch[1])
-
-
-def rounds_per_s(work: Callable[[], object], device: str) -> float:
+def timed(work: Callable[[], object], samples: int, device: str) -> Figures:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     for _ in range(3):
         work()
-    wait()
-    start, rounds = time.perf_counter(), 0
-    while time.perf_counter() - start < TIMED_S:
-        work()
-        rounds += 1
-    wait()
-    return rounds / (time.perf_counter() - start)
+    rates, calls = [], 0
+    with wattshed.measure() as used:
+        for _ in range(TURNS):
+            start_s, before = time.perf_counter(), calls
+            while time.perf_counter() - start_s < TURN_S:
+                work()
+                calls += 1
+            wait()
+            rates.append((calls - before) * samples / (time.perf_counter() - start_s))
+    return {
+        "samples_per_s": round(median(rates)),
+        "spread": round((max(rates) - min(rates)) / median(rates), 3),
+        "sample_j": used.gpu_energy_j and used.gpu_energy_j / (calls * samples),
+    }
 
 
-def compare(name: str, batch: int, learners: int, device: str) -> dict[str, object]:
+def make_batch(name: str, size: int, device: str) -> tuple[Tensor, Tensor]:
     side = 32 if name == "resnet32" or device == "cpu" else 224
-    images = torch.randn(learners, batch, 3, side, side, device=device)
-    batches = [(each, torch.randint(10, (batch,), device=device)) for each in images]
-    model = resnet(name).to(device)
+    images = torch.randn(size, 3, side, side, device=device)
+    return images, torch.randint(10, (size,), device=device)
+
+
+def plain(name: str, size: int, device: str, *, captured: bool) -> Figures:
+    model, batch = resnet(name).to(device), make_batch(name, size, device)
     optimizer = sgd(model.parameters())
 
-    def plain() -> None:
-        for each in batches:
-            optimizer.zero_grad()
-            loss(model, each).backward()
-            optimizer.step()
+    def step() -> None:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
 
-    theirs = rounds_per_s(plain, device) * batch * learners
+    if not captured:
+        return timed(step, size, device)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return timed(graph.replay, size, device)
+
+
+def ours(name: str, size: int, device: str, learners: int) -> Figures:
+    batches = [make_batch(name, size, device) for _ in range(learners)]
+    start_s = time.perf_counter()
     trainer = Trainer(resnet(name), sgd, loss, learners=learners, device=device, quiet=True)
-    ours = rounds_per_s(partial(trainer.step, batches), device) * batch * learners
-    return {
-        "plain_samples_per_s": round(theirs, 1),
-        "trainer_samples_per_s": round(ours, 1),
-        "ratio": round(ours / theirs, 2),
-        "engine": trainer.engine,
-        "notes": trainer.notes,
-    }
+    trainer.step(batches).item()
+    first = {"first_round_s": round(time.perf_counter() - start_s, 1)}
+    figures = timed(partial(trainer.step, batches), size * learners, device)
+    return figures | first | {"engine": trainer.engine, "notes": trainer.notes}
 
 
 def main() -> None:
@@ -118,15 +99,19 @@ def main() -> None:
     if device == "cuda" and not torch.cuda.is_available():
         print(json.dumps({"skipped": "PyTorch sees no CUDA GPU"}))
         return
-    start, results = time.monotonic(), []
-    for name, batch, learners in CASES if device == "cuda" else CPU_CASES:
-        result: dict[str, object] = {"skipped": "out of time"}
-        if time.monotonic() - start < LAST_START_S:
-            try:
-                result = compare(name, batch, learners, device)
-            except torch.OutOfMemoryError:
-                result = {"skipped": "out of memory"}
-        results.append({"model": name, "batch": batch, "learners": learners} | result)
+    start_s, results = time.monotonic(), []
+    for name, size, counts in CASES if device == "cuda" else CPU_CASES:
+        ways = {"plain": partial(plain, captured=False)}
+        ways |= {"plain, captured": partial(plain, captured=True)} if device == "cuda" else {}
+        ways |= {f"learners={count}": partial(ours, learners=count) for count in counts}
+        for way, run in ways.items():
+            figures: Figures = {"skipped": "out of time"}
+            if time.monotonic() - start_s < LAST_START_S:
+                try:
+                    figures = run(name, size, device)
+                except torch.OutOfMemoryError:
+                    figures = {"skipped": "out of memory"}
+            results.append({"model": name, "batch": size, "way": way} | figures)
     where = torch.cuda.get_device_name() if device == "cuda" else "cpu"
     print(json.dumps({"device": where, "torch": torch.__version__, "cases": results}))
 

@@ -1,6 +1,8 @@
+import subprocess
+import sys
+
 import pytest
 
-import wattshed
 from tests.standin.waiting import eventually, is_unlocked, read_until
 from wattshed.metering.link import MeterLink
 
@@ -31,14 +33,16 @@ def test_a_card_reads_sanely_and_its_energy_agrees_with_its_power(real_gpu, link
     assert mean_w == pytest.approx(sum(gpu.power_w for gpu in samples) / len(samples), rel=0.25)
 
 
-@pytest.mark.filterwarnings("ignore:wattshed.measure")
 def test_measure_waits_for_the_work_that_torch_has_queued(real_gpu):
-    import torch
-
-    if not torch.cuda.is_available():
+    """In a child, since a CUDA context here would make later tests find the card in use."""
+    if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs the GPU build of torch")
-    matrix = torch.rand(4096, 4096, device="cuda")
-    with wattshed.measure():
-        for _ in range(100):
-            matrix @ matrix
-    assert torch.cuda.current_stream().query()
+    code = """
+import torch, wattshed
+matrix = torch.rand(4096, 4096, device="cuda")
+with wattshed.measure():
+    for _ in range(100):
+        matrix @ matrix
+assert torch.cuda.current_stream().query()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ def test_every_kernel_agrees_with_numpy_in_both_precisions(sysfs, tmp_path, fram
 @pytest.mark.gpu
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_every_kernel_agrees_with_numpy_on_a_real_gpu(real_gpu, tmp_path, framework):
+    if not find_spec(framework):
+        pytest.skip(f"needs {framework}")
     errors = [point["error"] for point in points_of(tmp_path, "--framework", framework)]
     if all(error and "ran it on the CPU" in error for error in errors):
         pytest.skip(f"needs the GPU build of {framework}")
