@@ -15,7 +15,7 @@ from wattshed.model.units import parse_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from wattshed.serve.load.result import LoadResult, Point
+    from wattshed.serve.load.result import LoadResult
     from wattshed.serve.load.sweep import Order
 
 _MAX_RATES, _MAX_URLS = 100, 64
@@ -80,7 +80,7 @@ def _run(arguments: argparse.Namespace) -> int:
     order = _order(arguments)
     if arguments.html is not None:
         _check_writable(arguments.html)
-    result = measure_load(order, note, lambda point: _show(point, len(order.targets)))
+    result = measure_load(order, note)
     if arguments.json:
         print_json(to_json(result))
     elif result.points:
@@ -168,16 +168,6 @@ def _check_writable(path: str) -> None:
         raise BadInputError(f"--html: {quoted(path)} cannot be written.")
 
 
-def _show(point: Point, urls: int) -> None:
-    from wattshed.serve.load.answers import format_rate
-    from wattshed.serve.load.tables import verdict_of
-
-    on = f" on {point.replicas} of {urls}" if urls > 1 else ""
-    note(
-        f"{format_rate(point.rate)} a second{on} {verdict_of(point).replace('void', 'is void', 1)}"
-    )
-
-
 def _print_result(result: LoadResult) -> None:
     from wattshed.report.table import render_table
     from wattshed.serve.load import answers
@@ -186,7 +176,6 @@ def _print_result(result: LoadResult) -> None:
     header, rows = point_table(result.points)
     print(render_table(header, rows, right=set(header) - {VERDICT}, width=terminal_width()))
     print()
-    limit = answers.limit_of(result)
     said = answers.capacity_text(result), answers.cost_text(result), answers.packing_text(result)
-    for text in filter(None, (*said, limit.name and limit.text)):
+    for text in filter(None, (*said, answers.limit_of(result).text)):
         print(printable(text))

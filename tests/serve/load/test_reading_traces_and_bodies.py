@@ -61,6 +61,7 @@ def test_the_azure_trace_has_its_published_length_and_rate():
         ("0,374,44\n4,396,109\n", "no column of times"),
         ("time\n1\nsoon\n", 'row 3: "soon" is not a time'),
         ("time\n15:46.7\n15:50.9\n", "row 2"),
+        ("time\n1\n#DIV/0!\n3\n", "row 3"),
         ("time\n1\n-2\n", "row 3.*negative"),
         ("time\n1\n1700000000\n", "row 2 and row 3 are over 10 years apart"),
         ("time,output_tokens\n1,2\n2,\n", 'row 3: "" is not a count'),

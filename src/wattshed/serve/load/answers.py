@@ -48,10 +48,9 @@ def capacity_text(result: LoadResult) -> str:
     if result.max_rate is None:
         sound = any(not point.void for point in result.points)
         return f"No rate was found that {goal}." if sound else "No point was sound."
-    text = f"The highest rate that {goal} is {format_rate(result.max_rate)} a second"
-    if len(result.urls) > 1:
-        text += f", on {len(result.urls)} replicas"
-    above = _first_above(result)
+    on = f" on {len(result.urls)} replicas" if len(result.urls) > 1 else ""
+    text = f"The highest rate that {goal}{on} is {format_rate(result.max_rate)} a second"
+    above = _first_above(result, len(result.urls))
     if above is None or above.void:
         why = "it is the highest tried" if above is None else "the next point is void"
         return f"{text}, or more: {why}."
@@ -86,7 +85,8 @@ def packing_text(result: LoadResult) -> str | None:
         result.packing, key=lambda each: (each.saving >= LEAST_SAVING, each.replicas, each.saving)
     )
     how = "Measured" if best.source == "measured" else "Modelled from this one replica"
-    how += _estimate_mark(result)
+    if best.source == "measured" or replica_curve(result).estimated:
+        how += _estimate_mark(result)
     if best.saving < LEAST_SAVING:
         return f"{how}: packing saves nothing over spreading while the spares stay warm."
     return (
@@ -96,28 +96,33 @@ def packing_text(result: LoadResult) -> str | None:
 
 
 def limit_of(result: LoadResult) -> Finding:
-    point = _first_above(result)
+    """Judged where the SLO first broke, on the most replicas on which it did."""
+    counts = range(len(result.urls), 0, -1)
+    broken = next(filter(None, (_first_above(result, count) for count in counts)), None)
+    point = broken or max(result.points, key=lambda p: (p.replicas, p.rate), default=None)
     if point is None:
-        return Finding(None, "No rate was high enough to show what the limit is.")
+        return Finding(None, "Nothing was measured.")
     at = f"At {format_rate(point.rate)} a second"
+    at += f" on {counted(point.replicas, 'replica')}" if len(result.urls) > 1 else ""
     if point.void:
         return Finding("generator", f"{at} the limit was the generator, and not the server.")
     gpu, (cpu, which) = gpu_share(result, point), cpu_share(point)
     if cpu is None:
         return Finding(None, "What the limit is cannot be seen from another host.")
     if gpu is None and any(each.replica for each in result.gpus):
-        return Finding(None, f"The GPUs do not say how busy they are. {at} {which}.")
-    seen = f"{at} {which}, and " + (
-        "no GPU served" if gpu is None else f"the GPUs were {gpu:.0%} busy"
-    )
+        return Finding(None, f"The GPUs did not say how busy they were. {at} {which}.")
+    seen = f"{at} {which}, and "
+    seen += "no GPU served." if gpu is None else f"the GPUs were {gpu:.0%} busy."
+    if broken is None:
+        return Finding(None, f"No rate was high enough to reach a limit. {seen}")
     # A thread that waits for a GPU often spins, so a GPU that is never idle settles it.
     if gpu is not None and (gpu >= _SATURATED or gpu >= max(cpu, _LIMITING)):
-        return Finding("gpu", f"The GPU is the limit. {seen}.")
+        return Finding("gpu", f"The GPU is the limit. {seen}")
     if cpu >= _LIMITING:
-        return Finding("cpu", f"The CPU is the limit. {seen}.")
+        return Finding("cpu", f"The CPU is the limit. {seen}")
     return Finding(
         "neither",
-        f"Neither the CPU nor the GPU is the limit. {seen}. Look at the server's own limits on "
+        f"Neither the CPU nor the GPU is the limit. {seen} Look at the server's own limits on "
         "concurrency and batching, or at an SLO too tight for one request.",
     )
 
@@ -156,10 +161,10 @@ def modelled_power_w(curve: ReplicaCurve, replicas: int, used: int, rate: float)
     return used * float(np.interp(rate / used, rates, powers_w)) + (replicas - used) * curve.idle_w
 
 
-def _first_above(result: LoadResult) -> Point | None:
+def _first_above(result: LoadResult, replicas: int) -> Point | None:
     """The point that ended the run of those that held. A sound one says more than a void one."""
-    own = [p for p in result.points if p.replicas == len(result.urls)]
-    above = [p for p in own if p.rate > (result.max_rate or 0.0) and not p.holds]
+    held = max((point.rate for point in held_points(result.points, replicas)), default=0.0)
+    above = [p for p in result.points if p.replicas == replicas and p.rate > held and not p.holds]
     return min(above, key=lambda point: (point.void, point.rate), default=None)
 
 

@@ -12,7 +12,7 @@ from wattshed.report.charts import INK, PALETTE, chart
 from wattshed.serve.load import answers
 from wattshed.serve.load.answers import format_joules, format_rate
 from wattshed.serve.load.result import LoadResult, Packing, Point, held_points, replica_curve
-from wattshed.serve.load.tables import VERDICT, point_table
+from wattshed.serve.load.tables import VERDICT, point_table, progress_text
 from wattshed.serve.slo import Metric, parse_slo
 
 if TYPE_CHECKING:
@@ -37,10 +37,11 @@ _WIDE = 12  # Values further apart than this factor get a logarithmic axis.
 
 def render_report(result: LoadResult) -> str:
     header, rows = point_table(result.points)
+    started = (result.started_at or "")[:16].replace("T", " ")
     parts = [
         page.paragraph(
             f"{', '.join(result.urls)}, over {_PROTOCOLS[result.protocol]}, with "
-            f"{_ARRIVALS[result.arrivals]}. Started {result.started_at}.",
+            f"{_ARRIVALS[result.arrivals]}. Started {started}.",
             faint=True,
         ),
         page.callout(answers.capacity_text(result)),
@@ -55,6 +56,7 @@ def render_report(result: LoadResult) -> str:
         *_limit(result),
         page.heading("Every point"),
         page.table(header, rows, right=set(header) - {VERDICT}),
+        page.bullets(progress_text(p, len(result.urls)) for p in result.points if p.reason),
     ]
     return page.render_page(f"Load on {result.model}", parts)
 
@@ -137,23 +139,11 @@ def _packing(result: LoadResult) -> Iterator[str]:
     rows = [each for each in result.packing if each.replicas == most]
     source = rows[0].source.capitalize()
     with chart(columns=2) as drawing:
-        power, saving = drawing.axes
+        cost, saving = drawing.axes
         rates = [each.rate for each in rows]
-        power.plot(
-            rates,
-            [e.spread_request_j * e.rate for e in rows],
-            "o-",
-            label="spread",
-            color=PALETTE[4],
-        )
-        power.plot(
-            rates,
-            [e.packed_request_j * e.rate for e in rows],
-            "o-",
-            label="packed",
-            color=PALETTE[2],
-        )
-        _finish(power, f"{source} power of {most} replicas (W)", from_zero=True)
+        cost.plot(rates, [e.spread_request_j for e in rows], "o-", label="spread", c=PALETTE[4])
+        cost.plot(rates, [e.packed_request_j for e in rows], "o-", label="packed", c=PALETTE[2])
+        _finish(cost, f"{source} energy a request, {most} replicas (J)", from_zero=True)
         for count in sorted({each.replicas for each in result.packing}):
             own = [each for each in result.packing if each.replicas == count]
             colour = _colour(

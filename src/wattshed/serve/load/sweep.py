@@ -23,6 +23,7 @@ from wattshed.serve.load.processors import listener_on
 from wattshed.serve.load.record import Client, Failure, Record
 from wattshed.serve.load.result import LoadResult, Point, Protocol, held_points
 from wattshed.serve.load.schedule import Arrivals, Schedule, as_recorded, at_rate
+from wattshed.serve.load.tables import progress_text
 from wattshed.serve.load.targets import API_KEY_VARIABLE, Target, reach
 from wattshed.serve.load.trace import Trace
 from wattshed.serve.load.workload import Workload
@@ -51,11 +52,9 @@ class Order(Struct, frozen=True, kw_only=True):
     seed: int = 0
 
 
-def measure_load(
-    order: Order, say: Callable[[str], None], show: Callable[[Point], None]
-) -> LoadResult:
+def measure_load(order: Order, say: Callable[[str], None]) -> LoadResult:
     """After TERM, INT or HUP, the result has the points so far, and is not `complete`."""
-    sweep = _Sweep(order, say, show)
+    sweep = _Sweep(order, say)
 
     async def until_stopped() -> LoadResult:
         stopping = asyncio.create_task(stop_signal().wait())
@@ -73,10 +72,8 @@ def measure_load(
 
 
 class _Sweep:
-    def __init__(
-        self, order: Order, say: Callable[[str], None], show: Callable[[Point], None]
-    ) -> None:
-        self._order, self._say, self._show = order, say, show
+    def __init__(self, order: Order, say: Callable[[str], None]) -> None:
+        self._order, self._say = order, say
         self._duration_s = order.duration_s or DURATION_S
         self._started_at = datetime.now().astimezone().isoformat(timespec="seconds")
         self._points: list[Point] = []
@@ -227,7 +224,7 @@ class _Sweep:
         point = with_usage(point, usage) if usage else point
         self._points.append(point)
         self._failures = record.first_failures | self._failures
-        self._show(point)
+        self._say(progress_text(point, len(self._targets)))
         return point
 
     def _client_for(self, target: Target) -> Client:

@@ -26,8 +26,11 @@ _COLUMNS: dict[str, Callable[[Point], str]] = {
 }
 
 
-def verdict_of(point: Point) -> str:
-    return "holds" if point.holds else f"{'void' if point.void else 'fails'}: {point.reason}"
+def progress_text(point: Point, urls: int) -> str:
+    on = f" on {point.replicas} of {urls}" if urls > 1 else ""
+    verdict = "is void" if point.void else _verdict_of(point)
+    reason = f": {point.reason}" if point.reason else ""
+    return f"{format_rate(point.rate)} a second{on} {verdict}{reason}."
 
 
 def point_table(points: Sequence[Point]) -> tuple[list[str], list[list[str]]]:
@@ -37,5 +40,9 @@ def point_table(points: Sequence[Point]) -> tuple[list[str], list[list[str]]]:
     shown = {name: cells for name, cells in columns.items() if set(cells) != {UNKNOWN}}
     if set(columns["replicas"]) == {"1"}:
         del shown["replicas"]
-    shown[VERDICT] = list(map(verdict_of, ordered))
+    shown[VERDICT] = list(map(_verdict_of, ordered))
     return list(shown), [list(row) for row in zip(*shown.values(), strict=True)]
+
+
+def _verdict_of(point: Point) -> str:
+    return "void" if point.void else "holds" if point.holds else "fails"

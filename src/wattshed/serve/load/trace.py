@@ -23,6 +23,7 @@ _TIME = re.compile(
 _PROMPT = re.compile(r"(?:context|input|prompt|request|numprefill)(?:tokens|length|len)")
 _OUTPUT = re.compile(r"(?:generated|output|completion|response|max|numdecode)(?:tokens|length|len)")
 _UNIT_S = {"ms": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # and not a spreadsheet's #DIV/0!
 _FRACTION = re.compile(r"(?<=:\d\d:\d\d)[.,](\d+)")
 # No Unix time in seconds is as large, so such a number is in a finer unit.
 _LATEST_UNIX_S = 1e11
@@ -46,7 +47,7 @@ def read_trace(path: str) -> Trace:
             raise BadInputError(f"it has more than the limit of {MAX_ROWS:,} rows.")
         sheet = _sheet_in(lines_of(text))
         time, prompt, output = (_column(sheet.header, each) for each in (_TIME, _PROMPT, _OUTPUT))
-        rows = [row for row in sheet.rows if not row.at(0).startswith("#")]
+        rows = [row for row in sheet.rows if not _COMMENT.match(row.at(0))]
         _check_widths(sheet.header, rows)
         notation = Notation(rows, (time, prompt, output), sheet.delimiter)
         times_s = _times(rows, sheet.header, time, notation)
@@ -77,7 +78,7 @@ def _sheet_in(lines: list[str]) -> Sheet:
     if sheet is not None:
         return sheet
     rows = [Row(number, [line.strip()]) for number, line in enumerate(lines, 1) if line.strip()]
-    cells = (row.at(0) for row in rows if not row.at(0).startswith("#"))
+    cells = (row.at(0) for row in rows if not _COMMENT.match(row.at(0)))
     if not all(re.fullmatch(r"\d[^,;\t|]*", cell) for cell in islice(cells, 100)):
         raise BadInputError(
             'it has no column of times. Give it a header such as "timestamp,input_tokens,'
