@@ -136,7 +136,9 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
     assert "is bob's" in birch.run("logs", jobs[2], user="bob", status=1).stderr
     assert "root" in birch.run("submit", "true", status=2).stderr
 
+    assert network.attempts_to_leave() == 0
     check_credentials(alder)
+    assert network.attempts_to_leave() == 0
     check_failures(alder, birch)
     assert network.attempts_to_leave() == 0
     check_torchrun(alder, birch)
@@ -150,19 +152,31 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
 
 def test_one_user_can_use_a_ray_cluster_that_is_already_there(network):
     alder, birch = network.machine("alder"), network.machine("birch")
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "ab" * 32}
     for machine, role in (
         (alder, ["--head", "--include-dashboard=false"]),
         (birch, ["--address=127.0.0.2:6379"]),
     ):
         machine.call("sh", "-c", "mkdir ~; echo {} > ~/ray_bootstrap_config.yaml", user="ada")
         path = ":".join(filter(None, [CONFINED, machine.variables.get("PYTHONPATH")]))
-        variables = CONFINING | {"RAY_WATTSHED_ADDRESS": machine.address, "PYTHONPATH": path}
+        variables = (
+            CONFINING | token | {"RAY_WATTSHED_ADDRESS": machine.address, "PYTHONPATH": path}
+        )
         start = "ray", "start", *role, f"--node-ip-address={machine.address}", "--num-cpus=0"
         words = " ".join(
             [*start, "--object-store-memory=100000000", "> ~/ray.log 2>&1 || ! cat ~/ray.log"]
         )
         machine.call("sh", "-c", words, user="ada", variables=variables)
-    alder.run("cluster", "init", "--ray", "alder:6379", "--address", alder.address, user="ada")
+    alder.run(
+        "cluster",
+        "init",
+        "--ray",
+        "alder:6379",
+        "--address",
+        alder.address,
+        user="ada",
+        variables=token,
+    )
     eventually(lambda: len(alder.json("cluster", "status", user="ada")) == 2, 250)
     words = "submit", "--wait", "--node", "birch", "--", "hostname"
     assert alder.run(*words, user="ada").stdout == "birch\n"

@@ -188,6 +188,8 @@ def _write_accounts(folder, users):
         "hosts": ["127.0.0.1 localhost", "127.0.0.2 alder", "127.0.0.3 birch", "127.0.0.4 cedar"],
         "resolv.conf": ["nameserver 127.0.0.1", "options timeout:1 attempts:1"],
     }
+    # torchrun looks up the name of each peer, in this form.
+    files["hosts"] += [f"::ffff:{line}" for line in files["hosts"]]
     for name, lines in files.items():
         (folder / name).write_text("\n".join(lines) + "\n")
         (folder / name).chmod(0o644)
