@@ -81,6 +81,8 @@ def test_shedding_load_is_no_way_to_hold():
 def test_a_growing_backlog_fails_even_a_loose_slo_unless_it_is_a_traces_burst():
     growing = np.linspace(0.01, 2, 100)
     assert "wait grew" in judged(growing, "p99=1m").reason
+    assert "wait grew" in judged(np.minimum(growing * 3, 1.2)).reason  # A bounded queue is full.
+    assert judged([0.01] * 80 + [1.0] * 20).holds
     assert judged(growing, "p99=1m", steady=False).holds
 
 

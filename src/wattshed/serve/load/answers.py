@@ -106,6 +106,8 @@ def limit_of(result: LoadResult) -> Finding:
     at += f" on {counted(point.replicas, 'replica')}" if len(result.urls) > 1 else ""
     if point.void:
         return Finding("generator", f"{at} the limit was the generator, and not the server.")
+    if not point.ok and "timeout" not in point.error_kinds:
+        return Finding(None, f"{at} every request failed, so no limit was seen.")
     gpu, (cpu, which) = gpu_share(result, point), cpu_share(point)
     if cpu is None:
         return Finding(None, "What the limit is cannot be seen from another host.")
@@ -137,8 +139,9 @@ def gpu_share(result: LoadResult, point: Point) -> float | None:
 def cpu_share(point: Point) -> tuple[float | None, str]:
     """The nearest that the CPU came to any of its ceilings, and which."""
     cpu = point.cpu
+    own = "" if cpu.server_cores is None else f" ({cpu.server_cores:.2f} cores by the server)"
     shares = [
-        (cpu.host_utilization, "the host's cores were {:.0%} busy"),
+        (cpu.host_utilization, "the host's cores were {:.0%} busy" + own),
         (cpu.busiest_thread, "the server's busiest thread was {:.0%} busy"),
     ]
     if cpu.server_cores is not None and cpu.allowed_cores:

@@ -100,9 +100,9 @@ def _backlog(waits_s: NDArray[Any], duration_s: float) -> str | None:
     """A short point can meet a loose SLO at a rate that the server could not keep up."""
     if len(waits_s) < _FEWEST_FOR_A_TREND:
         return None
-    early_s, _, middle_s, _, late_s = (
-        float(np.median(part)) for part in np.array_split(waits_s, 5)
-    )
-    if late_s <= 2 * early_s + _BACKLOG_SHARE * duration_s or not early_s < middle_s < late_s:
+    early, _, middle, _, late = np.array_split(waits_s, 5)
+    early_s, late_s = float(np.percentile(early, 25)), float(np.median(late))
+    # The middle must agree, or one stall at the end would pass for a backlog.
+    if late_s <= 2 * early_s + _BACKLOG_SHARE * duration_s or np.median(middle) <= 2 * early_s:
         return None
     return f"the wait grew from {format_latency(early_s)} to {format_latency(late_s)}"

@@ -163,10 +163,11 @@ def _get(target: Target, path: str, headers: dict[str, str], timeout_s: float) -
         connection.request("GET", target.prefix + path, headers=headers)
         response = connection.getresponse()
         return response.status, response.read(_MAX_METADATA_BYTES)
-    except (OSError, http.client.HTTPException) as error:
+    except (http.client.HTTPException, ConnectionResetError):
         raise WattshedError(
-            f"{target.url} did not answer in HTTP: {quoted(error)}. For a gRPC port, add "
-            "--protocol grpc."
+            f"{target.url} did not answer in HTTP. For a gRPC port, add --protocol grpc."
         ) from None
+    except OSError as error:
+        raise WattshedError(f"{target.url} did not answer: {error.strerror or error}.") from None
     finally:
         connection.close()

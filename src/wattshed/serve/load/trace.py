@@ -1,6 +1,8 @@
 """A table of when requests arrived, and optionally how many tokens each had."""
 
 import re
+from contextlib import suppress
+from datetime import datetime
 from itertools import islice
 
 from msgspec import Struct
@@ -24,6 +26,7 @@ _PROMPT = re.compile(r"(?:context|input|prompt|request|numprefill)(?:tokens|leng
 _OUTPUT = re.compile(r"(?:generated|output|completion|response|max|numdecode)(?:tokens|length|len)")
 _UNIT_S = {"ms": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9}
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # and not a spreadsheet's #DIV/0!
+_ISO = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+")
 _FRACTION = re.compile(r"(?<=:\d\d:\d\d)[.,](\d+)")
 # No Unix time in seconds is as large, so such a number is in a finer unit.
 _LATEST_UNIX_S = 1e11
@@ -115,6 +118,9 @@ def _times(rows: list[Row], header: Row, column: int | None, notation: Notation)
 
 
 def _time(cell: str, unit_s: float | None, notation: Notation) -> float:
+    if _ISO.fullmatch(cell):  # The common case, at a third of the cost.
+        with suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(cell).timestamp()
     if ":" not in cell and (number := notation.number(cell)) is not None:
         while unit_s is None and number > _LATEST_UNIX_S:
             number /= 1000
@@ -137,10 +143,12 @@ def _time(cell: str, unit_s: float | None, notation: Notation) -> float:
 
 def _tokens(row: Row, column: int, notation: Notation) -> int:
     cell = row.at(column)
+    if cell.isdecimal() and len(cell) < 7:
+        return int(cell)
     try:
         # A count has no fraction, so its mark can only be between thousands.
         plain = re.sub("[.,]", "", cell) if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell) else cell
-        count = float(plain) if plain.isdecimal() else notation.number(plain)
+        count = notation.number(plain)
         if count is None or count > MAX_TOKENS or not count.is_integer():
             raise BadInputError(f"{quoted(cell)} is not a count of tokens up to {MAX_TOKENS:,}.")
     except BadInputError as error:
