@@ -57,6 +57,32 @@ def test_the_clock_starts_after_a_slow_set_up_so_nothing_goes_out_in_a_burst():
     assert len(json.loads(posts[0].body)["inputs"][0]["data"]) == 4
 
 
+def test_with_no_rate_it_doubles_the_rate_until_the_server_sheds_load():
+    async def sheds(exchange):
+        recent = [post for post in posts[-26:] if post.at_s > exchange.at_s - 0.2]
+        exchange.reply({}, 429 if len(recent) > 25 else 200)
+
+    with serving(sheds) as (url, _):
+        result = load(url, "--arrivals", "constant", "--slo", "p99=30s", *BRIEF)
+    held = [point["rate"] for point in result["points"] if point["holds"]]
+    assert len(held) < len(result["points"]) > 1
+    assert result["max_rate"] is None or (result["max_rate"] in held and result["max_rate"] < 200)
+
+
+def test_a_server_on_another_host_has_no_energy():
+    script = (
+        "import msgspec; from wattshed.serve.load import sweep; reach = sweep.reach\n"
+        "sweep.reach = lambda target: msgspec.structs.replace(reach(target), local=False)\n"
+        "import wattshed.__main__"
+    )
+    with serving() as (url, _):
+        words = ["load", url, "--model", "m", "--rate", "20", "--duration", "0.2s", "--json"]
+        result = json.loads(subprocess.check_output([sys.executable, "-c", script, *words]))
+    (point,) = result["points"]
+    assert (point["ok"], point["energy_j"], result["idle_w"]) == (4, None, None)
+    assert "not on this host" in result["notes"][0]
+
+
 def test_a_trace_sets_times_and_lengths_even_where_extensions_are_refused(tmp_path):
     async def strict(exchange):
         asked = json.loads(exchange.body)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from wattshed.model.errors import BadInputError, WattshedError
+from wattshed.model.units import format_duration
 from wattshed.serve.http import run, stop_signal
 from wattshed.serve.load import answers, oip, openai, search
 from wattshed.serve.load.bodies import Body
@@ -75,6 +76,8 @@ class _Sweep:
     def __init__(self, order: Order, say: Callable[[str], None]) -> None:
         self._order, self._say = order, say
         self._duration_s = order.duration_s or DURATION_S
+        if isinstance(order.arrivals, Trace) and not order.rates:
+            self._duration_s = as_recorded(order.arrivals, order.duration_s).duration_s
         self._started_at = datetime.now().astimezone().isoformat(timespec="seconds")
         self._points: list[Point] = []
         self._failures: dict[str, Failure] = {}
@@ -138,7 +141,8 @@ class _Sweep:
             if self._workload.plainer is None:
                 raise refusal
             self._workload = self._workload.plainer
-        self._say(f"Sending {self._workload.description}.")
+        each = format_duration(self._duration_s)
+        self._say(f"Sending {self._workload.description}, for {each} at each rate.")
         return (await self._probe(self._clients[0]))[0]
 
     async def _refusal(self) -> WattshedError | None:
