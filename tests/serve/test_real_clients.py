@@ -5,6 +5,7 @@ import onnxruntime
 import openai
 import pytest
 import tritonclient.http as triton
+from huggingface_hub import hf_hub_download
 from tritonclient.utils import InferenceServerException
 
 from tests.queue_driver import COMMAND
@@ -40,6 +41,27 @@ def test_tritonclient_gets_what_onnx_runtime_computes(serve, model, binary):
     assert ("data" not in result.get_output("scores")) == binary
     np.testing.assert_allclose(result.as_numpy("scores"), expected[0], rtol=1e-4, atol=1e-3)
     np.testing.assert_array_equal(result.as_numpy("label"), expected[1])
+
+
+def test_tritonclient_gets_a_published_models_embeddings(serve):
+    try:
+        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    except OSError as error:
+        pytest.skip(f"needs all-MiniLM-L6-v2 from Hugging Face: {type(error).__name__}")
+    ids = np.array([[101, 7592, 2088, 102]])  # "hello world"
+    feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    (expected,) = onnxruntime.InferenceSession(path).run(None, feed)
+    with started([*COMMAND, "serve", path, "--listen", "0", "--name", "minilm"]) as child:
+        gateway = serve([child.stdout.readline().strip()])
+        with triton.InferenceServerClient(f"127.0.0.1:{gateway.port}") as client:
+            for binary in (False, True):
+                given = [
+                    triton.InferInput(name, ids.shape, "INT64").set_data_from_numpy(value, binary)
+                    for name, value in feed.items()
+                ]
+                wanted = [triton.InferRequestedOutput("last_hidden_state", binary)]
+                result = client.infer("minilm", given, outputs=wanted)
+                np.testing.assert_allclose(result.as_numpy(wanted[0].name()), expected, atol=1e-4)
 
 
 def chat(gateway, key="none", act="stream"):
