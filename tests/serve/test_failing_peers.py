@@ -41,7 +41,7 @@ def test_a_request_that_was_never_sent_goes_to_another_replica(serve, new_replic
     gateway = serve([dead, alive], 'policy = "round-robin"')
     dead.die()
     assert [gateway.post().status for _ in range(4)] == [200] * 4
-    assert gateway.has_said(f"{dead.port} is down: connection re")
+    assert gateway.has_said(f"{dead.port} is down: ")
     back = new_replica(dead.port)
     eventually(lambda: gateway.post() and back.posts)
 

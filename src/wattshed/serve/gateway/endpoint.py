@@ -80,6 +80,7 @@ class Endpoint:
     def _set(self, health: Health, cause: str = "") -> None:
         if health == "down":  # What comes back may be another program.
             self._path, self._may_sleep = None, True
+            self.pool.forgive()
         if health != self.health:
             self.health, self.cause = health, cause
             self._on_change(self)
@@ -151,11 +152,13 @@ class _Answer:
 
 
 def is_our_fault(error: OSError) -> bool:
-    """Whether this machine ran out of descriptors, memory or ports."""
-    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+    """Whether this machine ran out of descriptors or memory."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 
 
 def _cause(error: OSError) -> str:
     if error.errno and error.errno > 0:
         return os.strerror(error.errno).lower()
+    if str(error).startswith("Multiple exceptions"):  # one for each address of a name
+        return "no address of it takes a connection"
     return error.strerror or str(error) or "it does not answer"

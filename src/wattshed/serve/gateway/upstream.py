@@ -18,7 +18,9 @@ _JOIN_UP_TO_BYTES = 1 << 16
 _CONNECT_S = 5.0
 # Servers close idle connections after 2 s or more, and a request that crosses the close is lost.
 _REUSE_WITHIN_S = 1.0
-_PROBATION_S, _DISTRUST_S = 0.25, 60.0
+_PROBATION_S = 0.25
+# Short at first, since a crash looks the same, and a connection for each request uses up ports.
+_FIRST_DISTRUST_S, _LONGEST_DISTRUST_S = 1.0, 256.0
 
 
 class Receiver(Protocol):
@@ -156,6 +158,7 @@ class Pool:
         self._idle: list[Link] = []  # the oldest first
         self._trusted = False  # whether a connection was seen to stay open after an answer
         self._distrusted_until_s = 0.0
+        self._distrust_s = _FIRST_DISTRUST_S
 
     async def connect(self, once: bool = False) -> Link:
         """Raises `OSError`, of which a timeout is one."""
@@ -193,8 +196,14 @@ class Pool:
                 self.distrust()
 
     def distrust(self) -> None:
-        self._trusted, self._distrusted_until_s = False, monotonic() + _DISTRUST_S
+        if (now_s := monotonic()) >= self._distrusted_until_s:
+            self._distrusted_until_s = now_s + self._distrust_s
+            self._distrust_s = min(4 * self._distrust_s, _LONGEST_DISTRUST_S)
+        self._trusted = False
         self.close_idle(float("inf"))
+
+    def forgive(self) -> None:
+        self._distrusted_until_s, self._distrust_s = 0.0, _FIRST_DISTRUST_S
 
     def close_idle(self, now_s: float) -> None:
         while self._idle and now_s >= self._idle[0].idle_since_s + _REUSE_WITHIN_S:

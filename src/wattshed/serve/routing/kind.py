@@ -1,11 +1,16 @@
 """What is known of a kind of replica. Those on the same types of GPU learn as one."""
 
-import math
+from __future__ import annotations
 
-from wattshed.serve.load.result import ReplicaCurve
+import math
+from typing import TYPE_CHECKING
+
 from wattshed.serve.routing.capacity import LEVEL_OF, LEVELS, Capacity
 from wattshed.serve.routing.power import PowerCurve
 from wattshed.serve.slo import Slo
+
+if TYPE_CHECKING:
+    from wattshed.serve.load.result import ReplicaCurve
 
 _ENOUGH_WORK = 50
 _MEMORY_S = 600.0

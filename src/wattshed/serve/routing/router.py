@@ -1,13 +1,17 @@
 """The choice of a replica for each request."""
 
-from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from __future__ import annotations
 
-from wattshed.serve.load.result import ReplicaCurve
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
 from wattshed.serve.routing.kind import Kind
 from wattshed.serve.routing.packing import cheapest_order, estimated_saving
 from wattshed.serve.routing.replica import Replica
 from wattshed.serve.slo import Slo
+
+if TYPE_CHECKING:
+    from wattshed.serve.load.result import ReplicaCurve
 
 Policy = Literal["pack", "round-robin", "least-loaded"]
 TICK_S = 0.1
