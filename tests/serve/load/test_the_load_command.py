@@ -62,7 +62,7 @@ def test_with_no_rate_it_doubles_the_rate_until_the_server_sheds_load():
         recent = [post for post in posts[-26:] if post.at_s > exchange.at_s - 0.2]
         exchange.reply({}, 429 if len(recent) > 25 else 200)
 
-    with serving(sheds) as (url, _):
+    with serving(sheds) as (url, posts):
         result = load(url, "--arrivals", "constant", "--slo", "p99=30s", *BRIEF)
     held = [point["rate"] for point in result["points"] if point["holds"]]
     assert len(held) < len(result["points"]) > 1
