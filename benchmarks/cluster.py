@@ -151,7 +151,8 @@ def hundred_nodes() -> None:
         spent_s = time.perf_counter() - began_s
         status = json.loads(subprocess.check_output([*COMMAND, "daemon", "status", "--json"]))
         jobs = f"{status['jobs_running']:,} jobs running, {status['jobs_waiting']:,} queued"
-        print(f"{NODES} simulated nodes of {GPUS} GPUs: {jobs}")
+        busy = sum(device["state"] == "busy" for device in client.devices())
+        print(f"{NODES} simulated nodes, {busy} of {NODES * GPUS} GPUs busy: {jobs}")
         for name, each in times_s.items():
             p90_s = quantiles(each, n=10)[-1]
             print(f"{name}: median {median(each):.2f} s, p90 {p90_s:.2f} s, most {max(each):.2f} s")

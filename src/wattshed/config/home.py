@@ -32,6 +32,7 @@ class Home:
         self.logs = self._inside("logs")
         self.meter = self._inside("meter")
         self.profiles = self._inside("profiles")
+        self.web_token = self._inside("web.json")
         self.cluster = self._inside("cluster")
 
     def create(self) -> None:

@@ -11,6 +11,8 @@ import sys
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from wattshed.host.programs import python_command, set_process_name
 from wattshed.model.cluster import Cluster
 from wattshed.model.device import Device, Node
@@ -37,6 +39,7 @@ class Searcher:
         self._starting: asyncio.Task[bool] | None = None
         self._idle: asyncio.TimerHandle | None = None
         self._rest_until_s = 0.0
+        self._cluster_sent: Cluster | None = None
 
     def start(self) -> "asyncio.Task[bool] | None":
         """A task that ends, with True if all went well, once the child is ready."""
@@ -61,7 +64,7 @@ class Searcher:
         if self._child:
             with suppress(ProcessLookupError):
                 self._child.kill()
-        self._child = self._starting = None
+        self._child = self._starting = self._cluster_sent = None
 
     async def _start(self) -> bool:
         try:
@@ -79,7 +82,11 @@ class Searcher:
         child = self._child
         if child is None or child.stdin is None or child.stdout is None:
             raise EOFError
-        child.stdin.write(pickle.dumps(request))
+        snapshot, seed = request
+        # A large cluster is most of a snapshot, and seldom changes.
+        cluster = None if snapshot.cluster is self._cluster_sent else snapshot.cluster
+        self._cluster_sent = snapshot.cluster
+        child.stdin.write(pickle.dumps((cluster, replace(snapshot, cluster=Cluster(())), seed)))
         await child.stdin.drain()
         length = int.from_bytes(await child.stdout.readexactly(_LENGTH_BYTES))
         return pickle.loads(await child.stdout.readexactly(length))
@@ -112,8 +119,10 @@ def main() -> None:
     os.nice(5)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        cluster = Cluster(())
         while True:
-            snapshot, seed = pickle.load(sys.stdin.buffer)
+            changed, snapshot, seed = pickle.load(sys.stdin.buffer)
+            snapshot = replace(snapshot, cluster=(cluster := changed or cluster))
             answer = pickle.dumps(plan(snapshot, Budget(None, SEARCH_S, time.monotonic), seed))
             sys.stdout.buffer.write(len(answer).to_bytes(_LENGTH_BYTES) + answer)
             sys.stdout.buffer.flush()

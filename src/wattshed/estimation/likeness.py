@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import blake2b
+from itertools import pairwise
 
 from wattshed.model.job import Job
 
@@ -14,11 +16,7 @@ _SCRIPTS = (".py", ".sh", ".jl", ".R", ".ipynb")
 
 def family_of(job: Job) -> str:
     """The same for jobs that differ only in the values of their options, as a sweep's do."""
-    program, *arguments = job.spec.command
-    words = [
-        _masked(word, before) for before, word in zip(job.spec.command, arguments, strict=False)
-    ]
-    return _digest([job.spec.directory, str(job.needs.gpus > 0), program, *words])
+    return _family(job.spec.command, job.spec.directory, job.needs.gpus > 0)
 
 
 def twin_of(job: Job) -> str:
@@ -31,6 +29,12 @@ def twin_of(job: Job) -> str:
 
 def command_key(command: Sequence[str], directory: str) -> str:
     return _digest([directory, *command])
+
+
+@lru_cache(maxsize=4096)  # Every lesson has the front of the queue estimated again.
+def _family(command: tuple[str, ...], directory: str, on_gpus: bool) -> str:
+    words = [_masked(word, before) for before, word in pairwise(command)]
+    return _digest([directory, str(on_gpus), command[0], *words])
 
 
 def _masked(word: str, before: str) -> str:

@@ -20,6 +20,8 @@ from wattshed.planning.runs import expected_end_s, shortest_on
 from wattshed.planning.timetable import Timetable
 from wattshed.planning.turns import Turns
 
+# `submit` and `ls` wait for a forecast, so it ends after this many jobs.
+FORECAST_JOBS = 500
 _FOR_ROOM = "a device is being kept free for urgent jobs, which have been arriving"
 _FOR_BETTER = "it passes up a free device for one that suits it better"
 _INSTANT_S = 1e-3
@@ -57,7 +59,7 @@ class Dispatch:
     def plan(self, revision: int, seed: int) -> Plan:
         snapshot, timetable = self._snapshot, self._timetable
         capped = any(holding.limit_w for holding in snapshot.running)
-        for demand in self._in_order():
+        for demand in self._in_order()[: FORECAST_JOBS if snapshot.forecast else None]:
             # With nothing free, a job matters only for what might be done about its deadline.
             urgent = capped and demand.deadline_s is not None and demand.profile is not None
             if not self._turns.within_quota(demand):

@@ -43,6 +43,7 @@ _MIGRATIONS = (
         outsider_j REAL NOT NULL,
         PRIMARY KEY (start_s, device)
     ) WITHOUT ROWID;
+    CREATE INDEX spans_by_length ON spans (end_s - start_s);
     CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB NOT NULL);
     """,
 )

@@ -26,12 +26,16 @@ def spans_between(store: Store, start_s: float, end_s: float, most: int) -> list
         WITH cut AS (
             SELECT *, max(start_s, ?1) AS from_s, min(end_s, ?2) AS to_s,
                 (min(end_s, ?2) - max(start_s, ?1)) / (end_s - start_s) AS share
-            FROM spans WHERE start_s < ?2 AND end_s > ?1 AND end_s > start_s
+            FROM spans WHERE start_s BETWEEN ?4 AND ?2 AND start_s < ?2 AND end_s > max(?1, start_s)
         )
         SELECT device, node, min(from_s), max(to_s), {shares} FROM cut
         GROUP BY CAST((from_s - ?1) / ?3 AS INTEGER), device, node
     """
-    rows = store.rows(query, start_s, end_s, (end_s - start_s) / most) if end_s > start_s else []
+    if end_s <= start_s:
+        return []
+    # The index is by start, so without this bound every older span would be read.
+    earliest_s = start_s - store.rows("SELECT coalesce(max(end_s - start_s), 0) FROM spans")[0][0]
+    rows = store.rows(query, start_s, end_s, (end_s - start_s) / most, earliest_s)
     return [CardSpan(*row) for row in rows]
 
 
