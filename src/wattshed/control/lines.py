@@ -1,8 +1,7 @@
 """The jobs that are ready to start, kept so that a plan need not look at all of them."""
 
 from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from wattshed.model.job import Job
 
@@ -19,6 +18,8 @@ class Lines:
     """
 
     def __init__(self) -> None:
+        # Whether the last `fronts` left any job out.
+        self.hides_some = False
         self._lines: dict[Line, list[Place]] = {}
         self._filed: dict[int, tuple[Line, Place]] = {}
 
@@ -51,10 +52,26 @@ class Lines:
             if not places:
                 del self._lines[line]
 
-    def fronts(self, depth: int, each_user: bool = False) -> Iterator[int]:
-        """With `each_user`, users divide the depth, and each user's lines divide that again."""
-        lines_of = Counter(line[0] for line in self._lines) if each_user else None
+    def fronts(self, depth: int, most: int) -> Iterator[int]:
+        """Up to `depth` of each line. Past `most` in all, users divide that, and then their lines."""
+        by_user: dict[str, list[list[Place]]] = {}
         for line, places in self._lines.items():
-            most = max(depth // (len(lines_of) * lines_of[line[0]]), 2) if lines_of else depth
-            for _, job in places[:most]:
+            by_user.setdefault(line[0], []).append(places[:depth])
+        for_a_user = _level([sum(map(len, lines)) for lines in by_user.values()], most)
+        self.hides_some = False
+        for_a_line = {user: _level(map(len, lines), for_a_user) for user, lines in by_user.items()}
+        for line, places in self._lines.items():
+            shown = min(depth, for_a_line[line[0]])
+            self.hides_some |= len(places) > shown
+            for _, job in places[:shown]:
                 yield job
+
+
+def _level(wanted: Iterable[int], total: int) -> int:
+    """The most that any may have, if those that want less leave their rest to the others."""
+    sizes = sorted(wanted)
+    for served, size in enumerate(sizes):
+        if size * (len(sizes) - served) > total:
+            return max(total // (len(sizes) - served), 1)
+        total -= size
+    return sizes[-1] if sizes else 0

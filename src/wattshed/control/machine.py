@@ -14,7 +14,6 @@ from wattshed.control.instructions import (
 from wattshed.control.lifecycle import Lifecycle, needed
 from wattshed.control.reports import Reports
 from wattshed.control.sharing import Sharing
-from wattshed.control.snapshots import DEPTH
 from wattshed.control.state import QueueState
 from wattshed.control.steering import Steering
 from wattshed.control.trials import trial_slot
@@ -189,8 +188,7 @@ class Control:
     def _has_unseen_jobs(self) -> bool:
         """A plan sees only the fronts of the lines. Those behind may fit the devices still free."""
         state = self.state
-        shallow = state.fair_share.quotas is not None or len(state.plan.starts) >= DEPTH
-        return shallow and bool(state.ready) and len(state.holder) < len(state.usable.devices)
+        return state.ready.hides_some and len(state.holder) < len(state.usable.devices)
 
     def _emit(self, instruction: Instruction) -> None:
         self._out.append(instruction)

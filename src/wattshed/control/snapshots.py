@@ -11,13 +11,13 @@ from wattshed.planning.order import urgency
 
 # How many jobs of each line, and how many blocked jobs, one plan takes in.
 DEPTH = 400
+_MOST_WAITING = 800
 
 
 def take_snapshot(state: QueueState, now_s: float, forecast: bool = False) -> Snapshot:
     waiting: list[Demand] = []
     capped: dict[tuple[str, str | None], list[Job]] = defaultdict(list)
-    fronts = state.ready.fronts(DEPTH, each_user=state.fair_share.quotas is not None)
-    for job in map(state.jobs.__getitem__, fronts):
+    for job in map(state.jobs.__getitem__, state.ready.fronts(DEPTH, _MOST_WAITING)):
         if job.spec.max_running:
             capped[job.user, job.spec.group].append(job)
         else:

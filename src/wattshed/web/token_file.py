@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from wattshed.config.home import default_home
+from wattshed.config.home import Home, default_home
 from wattshed.host.files import write_atomically
 from wattshed.model.errors import WattshedError
 
@@ -27,7 +27,7 @@ def token_path() -> str:
         with suppress(OSError):
             os.makedirs(folder, mode=0o700, exist_ok=True)
             if os.stat(folder).st_uid == os.geteuid() and os.access(folder, os.W_OK):
-                return os.path.join(folder, "web.json")
+                return Home(folder).web_token
     raise WattshedError(
         f"{default_home()} is not yours to keep a token in. "
         "Set XDG_STATE_HOME to a folder of yours on a local disk."
