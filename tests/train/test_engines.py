@@ -239,17 +239,18 @@ def test_sparse_adam_gets_sparse_gradients(rule):
     assert losses[-1] < losses[0]
 
 
-def test_an_engine_that_is_silently_wrong_for_one_learner_is_caught(monkeypatch):
+@pytest.mark.parametrize(("factor", "verdict"), [(1.001, "differs"), (float("nan"), "is not")])
+def test_an_engine_that_is_silently_wrong_for_one_learner_is_caught(monkeypatch, factor, verdict):
     class Wrong(Vectorised):
         def backward(self, batches):
             total = super().backward(batches)
-            self._learners.gradient_views[-1][3] *= 1.001
+            self._learners.gradient_views[-1][3] *= factor
             return total
 
     monkeypatch.setitem(ENGINES, "vectorised", Wrong)
     each = trained(batches(4), engine="vectorised")
     assert each.engine == "loop"
-    assert "the gradient of 2.bias differs from the loop's" in said(each)
+    assert f"the gradient of 2.bias {verdict}" in said(each)
 
 
 @pytest.mark.parametrize(("seconds", "chosen"), [(0.5, "vectorised"), (0.99, "loop"), (2, "loop")])

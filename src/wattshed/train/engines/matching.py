@@ -151,11 +151,15 @@ def _compare(expected: Outcome, got: Outcome) -> None:
 
 
 def _check_close(name: str, expected: Tensor, got: Tensor, tolerance: float, floor: float) -> None:
-    finite = expected.isfinite() & got.isfinite()
-    if not torch.equal(expected.isfinite(), got.isfinite()) and expected.isfinite().all():
-        raise UnsupportedError(f"{name} is not finite, and the loop's is")
+    if torch.equal(expected, got):  # as all the weights usually are
+        return
     wide = torch.complex128 if expected.is_complex() else torch.float64
-    expected, got = (torch.where(finite, tensor.to(wide), 0) for tensor in (expected, got))
+    expected, got = expected.to(wide), got.to(wide)
+    if not (expected.sum() + got.sum()).isfinite():
+        finite = expected.isfinite() & got.isfinite()
+        if expected.isfinite().all() and not finite.all():
+            raise UnsupportedError(f"{name} is not finite, and the loop's is")
+        expected, got = (torch.where(finite, tensor, 0) for tensor in (expected, got))
     error = float((_norms(got - expected) / _norms(expected).clamp(min=floor)).nan_to_num().max())
     if error > tolerance:
         raise UnsupportedError(
@@ -166,7 +170,9 @@ def _check_close(name: str, expected: Tensor, got: Tensor, tolerance: float, flo
 def _norms(rows: Tensor) -> Tensor:
     """One for each learner, so that a fault in a single one stands out."""
     by_learner = rows.reshape(len(rows) if rows.ndim else 1, -1)
-    return by_learner.abs().double().square().sum(1).sqrt()
+    wide = torch.complex128 if rows.is_complex() else torch.float64
+    norms: Tensor = torch.linalg.vector_norm(by_learner, dim=1, dtype=wide)
+    return norms
 
 
 class _NoDropout(TorchFunctionMode):
