@@ -77,7 +77,7 @@ def test_a_grid_fills_its_own_placeholders_and_no_others(read):
 
 def test_an_enormous_grid_is_refused_before_it_is_built(read):
     axes = ", ".join(f"{key} = {list(range(1000))}" for key in "abc")
-    with pytest.raises(BadInputError, match="1,000,000,000 jobs is more than the limit"):
+    with pytest.raises(BadInputError, match="more than the limit of 100,000 jobs"):
         read(f'[[job]]\ncommand = "echo {{a}}{{b}}{{c}}"\ngrid = {{{axes}}}')
 
 

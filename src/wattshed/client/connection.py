@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
-from wattshed.config.home import Home
+from wattshed.config.home import MAX_REQUEST_BYTES, Home
 from wattshed.host import sockets
 from wattshed.model.errors import BadInputError, WattshedError
 
@@ -20,7 +20,6 @@ _PATIENCE_S = 90.0
 # How long a system daemon, which only root may start, is given to come back.
 _RESTART_S = 10.0
 _PAUSE_S = 0.02
-MAX_REQUEST_BYTES = 128 << 20
 
 
 class NoDaemonError(WattshedError):

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from wattshed.config.grid import expand_grid, fill
+from wattshed.config.home import MAX_REQUEST_BYTES
 from wattshed.config.options import Fields, packed, read_name, read_options
 from wattshed.host.git import git_state
 from wattshed.model.errors import BadInputError, located
@@ -16,6 +17,21 @@ from wattshed.model.text import legible, quoted, shorten, unpack
 
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1  # The kernel's MAX_ARG_STRLEN.
 _INTERPRETERS = r"python[\d.]*|bash|sh|torchrun|julia|Rscript"
+
+
+class Bulk:
+    """One submission's size so far. A grid or `[defaults]` multiplies a command or a profile."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def add(self, size_bytes: int) -> None:
+        self._bytes += size_bytes
+        if self._bytes > MAX_REQUEST_BYTES:
+            raise BadInputError(
+                f"the jobs come to more than the limit of {MAX_REQUEST_BYTES >> 20} MiB. "
+                "Submit fewer at once."
+            )
 
 
 class Drafter:
@@ -33,6 +49,7 @@ class Drafter:
         command: object,
         options: Mapping[str, object],
         spell: Callable[[str], str] = str,
+        bulk: Bulk | None = None,
     ) -> list[Fields]:
         """One draft for each point of the `grid` option, or a single one without it."""
         options = dict(options)
@@ -54,9 +71,11 @@ class Drafter:
         fields.setdefault("name", _default_name(words))
         fields |= {"directory": packed(directory), "umask": self._umask}
         fields["git"] = self._git_state(directory)
-        drafts = [_at_point(fields, words, variables, point) for point in points]
-        for each in drafts:
-            self._check(each, directory, spell)
+        drafts, shared_bytes, bulk = [], len(repr(fields)), bulk or Bulk()
+        for point in points:
+            drafts.append(draft := _at_point(fields, words, variables, point))
+            self._check(draft, directory, spell)
+            bulk.add(shared_bytes + len(repr(draft["command"])) + len(repr(draft["variables"])))
         return drafts
 
     def _git_state(self, directory: bytes) -> dict[str, str | None] | None:
@@ -109,6 +128,8 @@ def _read_command(command: object) -> list[str]:
         if isinstance(command, str):
             import shlex
 
+            if len(command) > _MAX_ARGUMENT_BYTES:  # shlex takes time by the square of a word.
+                raise BadInputError("as one string, the limit is 128 KiB. Give a list of words.")
             try:
                 command = shlex.split(command.replace("\\\n", ""))
             except ValueError as error:

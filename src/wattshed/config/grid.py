@@ -1,7 +1,7 @@
 """Grids: one job for each combination of values, filled into `{placeholders}`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from wattshed.config.options import packed
@@ -10,6 +10,7 @@ from wattshed.model.text import quoted
 
 MAX_JOBS = 100_000
 _KEY = r"[A-Za-z_][\w.-]*"
+_PLACEHOLDER = rf"\{{({_KEY})\}}"
 
 
 def parse_axes(texts: Sequence[str]) -> dict[str, list[str]]:
@@ -25,32 +26,31 @@ def parse_axes(texts: Sequence[str]) -> dict[str, list[str]]:
     return grid
 
 
-def expand_grid(grid: object, templates: Sequence[str]) -> list[dict[str, str]]:
+def expand_grid(grid: object, templates: Sequence[str]) -> Iterator[dict[str, str]]:
     """Every combination, the last key changing fastest. Each key must appear in a template."""
     if not grid:
-        return [{}]
+        return iter([{}])
     if not isinstance(grid, Mapping):
         raise BadInputError("should be a table of lists, as in {lr = [0.1, 0.01]}.")
-    size = 1
+    size, used = 1, {key for template in templates for key in re.findall(_PLACEHOLDER, template)}
     for key, values in grid.items():
         if not isinstance(key, str) or not re.fullmatch(_KEY, key):
             raise BadInputError(f"{quoted(key)} cannot be a placeholder's name.")
         if not isinstance(values, list | tuple | range) or not values:
             raise BadInputError(f"{quoted(key)} needs a list of values.")
-        if not any(f"{{{key}}}" in template for template in templates):
+        if key not in used:
             raise BadInputError(f"the command never uses {{{key}}}, so its jobs would be the same.")
-        size *= len(values)
-    if size > MAX_JOBS:
-        raise BadInputError(f"{size:,} jobs is more than the limit of {MAX_JOBS:,} at once.")
+        if (size := size * len(values[: MAX_JOBS + 1])) > MAX_JOBS:
+            raise BadInputError(f"that is more than the limit of {MAX_JOBS:,} jobs at once.")
     axes = [[_spelled(value) for value in values] for values in grid.values()]
-    return [dict(zip(grid, point, strict=True)) for point in product(*axes)]
+    return (dict(zip(grid, point, strict=True)) for point in product(*axes))
 
 
 def fill(template: str, point: Mapping[str, str]) -> str:
     """Replace the point's placeholders. Other braces, as in JSON or awk, stay as they are."""
     if not point or "{" not in template:
         return template
-    return re.sub(rf"\{{({_KEY})\}}", lambda match: point.get(match[1], match[0]), template)
+    return re.sub(_PLACEHOLDER, lambda match: point.get(match[1], match[0]), template)
 
 
 def _spelled(value: object) -> str:

@@ -11,6 +11,8 @@ _NETWORK_FILESYSTEMS = frozenset(
 SYSTEM_HOME = "/var/lib/wattshed"
 # A file of root's with this name makes a folder a system queue's, which serves every user.
 SYSTEM_MARK = "system-queue"
+# The most that a queue's socket takes in one request.
+MAX_REQUEST_BYTES = 128 << 20
 
 
 class Home:

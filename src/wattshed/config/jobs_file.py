@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from wattshed.config.drafts import Drafter
+from wattshed.config.drafts import Bulk, Drafter
 from wattshed.config.grid import MAX_JOBS
-from wattshed.config.options import Fields, read_options
+from wattshed.config.options import Fields, packed, read_options
 from wattshed.config.text_files import read_toml
 from wattshed.model.errors import BadInputError, located, suggestion
-from wattshed.model.text import quoted
+from wattshed.model.text import quoted, unpack
 
 _MAX_BYTES = 16 << 20
 _NOT_OPTIONS = ("command", "directory", "env", "grid")
@@ -23,13 +23,13 @@ def read_jobs_file(path: str, drafter: Drafter) -> list[tuple[str, list[Fields]]
     with located(f"{path}, [defaults]"):
         defaults = _normalised(document.get("defaults", {}))
         read_options({k: v for k, v in defaults.items() if k not in (*_NOT_OPTIONS, "profile")})
-    entries, count = [], 0
+    entries, count, bulk = [], 0, Bulk()
     for number, table in enumerate(tables, start=1):
         name = table.get("name") if isinstance(table, dict) else None
         place = f"{path}, job {quoted(name) if name else number}"
         with located(place):
             options = _merged(defaults, _normalised(table), os.path.dirname(path))
-            drafts = drafter.draft(options.pop("command", None), options)
+            drafts = drafter.draft(options.pop("command", None), options, bulk=bulk)
         entries.append((place, drafts))
         if (count := count + len(drafts)) > MAX_JOBS:
             raise BadInputError(f"{path} has more than the limit of {MAX_JOBS:,} jobs.")
@@ -48,6 +48,8 @@ def _job_tables(document: dict[str, Any]) -> list[Any]:
         return [tables]
     if not isinstance(tables, list) or not tables:
         raise BadInputError("there are no jobs. Start each with a [[job]] line.")
+    if len(tables) > MAX_JOBS:
+        raise BadInputError(f"{len(tables):,} jobs is more than the limit of {MAX_JOBS:,}.")
     return tables
 
 
@@ -66,5 +68,7 @@ def _merged(defaults: dict[str, Any], table: dict[str, Any], folder: str) -> dic
     if isinstance(defaults.get("env"), dict) and isinstance(table.get("env"), dict):
         options["env"] = defaults["env"] | table["env"]
     if isinstance(options.get("directory"), str):
-        options["directory"] = os.path.join(folder, os.path.expanduser(options["directory"]))
+        with located("directory"):
+            directory = os.path.expanduser(unpack(packed(options["directory"])))
+        options["directory"] = os.path.join(os.fsencode(folder), directory)
     return options

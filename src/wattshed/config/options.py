@@ -81,6 +81,15 @@ def _words(value: object) -> list[str]:
     return words
 
 
+def _names(most: int) -> Callable[[object], list[str]]:
+    def read(value: object) -> list[str]:
+        if len(names := _words(value)) > most:
+            raise BadInputError(f"{len(names):,} entries is more than the limit of {most:,}.")
+        return [read_name(name) for name in names]
+
+    return read
+
+
 def _word_list(item: object) -> list[str]:
     if type(item) is not int and not isinstance(item, str):
         raise BadInputError(f"{quoted(item)} should be a name or a number.")
@@ -93,7 +102,7 @@ def read_duration(value: object) -> float:
 
 
 def _positive_duration(value: object) -> float:
-    if (seconds := read_duration(value)) <= 0:
+    if (seconds := read_duration(value)) < 1e-9:
         raise BadInputError(f"{quoted(value)} should be longer than zero.")
     return seconds
 
@@ -149,9 +158,9 @@ SECTIONS: dict[str, dict[str, Option]] = {
     },
     "where": {
         "gpus": Option("gpus", _integer(0), "N", "how many GPUs (default 1; 0 for none)"),
-        "gpu_type": Option("gpu_types", _words, "TYPES", "only these types, as in A100,V100"),
+        "gpu_type": Option("gpu_types", _names(200), "TYPES", "only these types, as in A100,V100"),
         "gpu_mem": Option("gpu_mem_bytes", _size, "SIZE", "only GPUs with this much memory"),
-        "device": Option("devices", _words, "DEVICES", "only these GPUs, by index or UUID"),
+        "device": Option("devices", _names(1000), "DEVICES", "only these GPUs, by index or UUID"),
         "same_type": Option("same_type", _flag, None, "all of the job's GPUs of one type"),
         "cpus": Option("cpus", _integer(1), "N", "reserve N of the host's CPUs"),
         "mem": Option("mem_bytes", _size, "SIZE", "reserve this much of the host's memory"),
@@ -219,4 +228,4 @@ def _read_gres(value: object) -> Fields:
     if not match:
         raise BadInputError(f'{quoted(value)} is not a request for GPUs. Try "gpu:a100:2".')
     fields: Fields = {"gpus": _integer(0)(match[2] or 1)}
-    return fields | {"gpu_types": _words(match[1])} if match[1] else fields
+    return fields | {"gpu_types": _names(1)(match[1])} if match[1] else fields

@@ -5,7 +5,7 @@ import os
 import msgspec
 from msgspec import Struct
 
-from wattshed.config.text_files import read_text
+from wattshed.config.text_files import json_fault, read_text
 from wattshed.host.files import write_atomically
 from wattshed.model.errors import BadInputError
 from wattshed.model.profile import Profile
@@ -46,9 +46,6 @@ def read_profile(path: str) -> ProfileFile:
             raise BadInputError(f"{path} comes from a newer wattshed. Upgrade to read it.")
         if found != FORMAT:
             raise BadInputError(f'{path} is not a profile: it lacks "format": "{FORMAT}".')
-        file = msgspec.json.decode(text, type=ProfileFile)
+        return msgspec.json.decode(text, type=ProfileFile, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise BadInputError(f"{path} is not a profile: {error}.") from None
-    if not file.profile.curves:
-        raise BadInputError(f"{path} has no curves.")
-    return file
+        raise BadInputError(f"{path} is not a profile: {json_fault(text, error)}") from None

@@ -1,13 +1,14 @@
 """A queue's `config.toml`."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from wattshed.config.text_files import read_toml
-from wattshed.model.errors import BadInputError, located
+from wattshed.model.errors import BadInputError, located, suggestion
 from wattshed.model.job import Count, Goal
 from wattshed.model.pairs import PairRule
 from wattshed.model.profile import NonNegative, Positive
@@ -118,19 +119,53 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             return None if text is None else parse_size(text)
 
 
+_CHOICES = {
+    key: get_args(Settings.__annotations__[key])
+    for key in ("version", "goal", "share_rule", "visible_devices")
+}
+_TABLES: dict[str, type[Struct]] = {
+    "": Settings,
+    "power": Power,
+    "cost": Cost,
+    "node": NodeSettings,
+    "users": Users,
+    "user": UserSettings,
+    "cluster": ClusterSettings,
+}
+
+
 def read_settings(path: str) -> Settings:
     """The settings at `path`, all checked. A missing file means the defaults."""
     document: dict[str, Any] = read_toml(path, _MAX_BYTES) if os.path.exists(path) else {}
+    for key in _CHOICES.keys() & document.keys():
+        if isinstance(document[key], str):
+            document[key] = document[key].strip().lower()
     with located(path):
         try:
-            settings = msgspec.convert(document, Settings)
+            settings = msgspec.convert(document, Settings, strict=False)
         except msgspec.ValidationError as error:
-            key = str(error).rpartition("`$.")[2].rstrip("`")
-            choices = get_args(Settings.__annotations__.get(key)) if "enum" in str(error) else ()
-            hint = f" The choices: {', '.join(map(str, choices))}." if choices else ""
-            raise BadInputError(f"{str(error).replace('`$.', '`')}.{hint}") from None
+            raise BadInputError(f"{str(error).replace('`$.', '`')}.{_hint(str(error))}") from None
         _ = settings.max_slowdown, settings.log_limit_bytes, settings.keep_jobs_s
         _ = settings.give_up_after_s
         for node in settings.node:
             settings.memory_bytes(node)
     return settings
+
+
+def _hint(fault: str) -> str:
+    key = fault.partition(" - at `$.")[2].rstrip("`").removesuffix("[...]")
+    if key in _CHOICES:
+        return f" The choices: {', '.join(map(str, _CHOICES[key]))}."
+    unknown = re.match("Object contains unknown field `(.*?)`", fault)
+    if unknown is None or key not in _TABLES:
+        return ""
+    # A key that is added at the end of the file falls into its last table.
+    for name, table in _TABLES.items():
+        if unknown[1] in table.__struct_fields__:
+            heading = f"{name}.NAME" if name in ("node", "user") else name
+            return (
+                f" It belongs under [{heading}]."
+                if name
+                else " It belongs above the first [table]."
+            )
+    return suggestion(unknown[1], _TABLES[key].__struct_fields__)

@@ -7,11 +7,12 @@ from itertools import islice
 
 from msgspec import Struct
 
-from wattshed.model.errors import BadInputError
+from wattshed.model.errors import BadInputError, located
 
 _DELIMITERS = ("|", "\t", ";", ",")
 _ALIGNED, _SPACED = r" {2,}|\t+", r"\s+"
 _HEADER_WITHIN_LINES = 50
+_MAX_COLUMNS = 1000
 _RULE = re.compile(r"[-=:+|` ]*")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 _SPACES = dict.fromkeys(map(ord, "\u00a0\u2009\u202f"), " ")
@@ -50,6 +51,8 @@ def find_sheet(lines: list[str], is_header: Callable[[list[str]], bool]) -> Shee
         for delimiter in _likely_delimiters(line):
             cells = _split(line.lstrip("#"), delimiter)
             if is_header(cells):
+                with located(f"row {index + 1}"):
+                    _check_width(sum(map(bool, cells)))
                 body = lines[index + 1 :]
                 rows = _rows(body, index + 2, delimiter, line)
                 keys = _keys(cells)
@@ -61,6 +64,11 @@ def find_sheet(lines: list[str], is_header: Callable[[list[str]], bool]) -> Shee
 
 def headless_rows(lines: list[str], delimiter: str) -> list[Row]:
     return list(_rows(lines, 1, delimiter, ""))
+
+
+def _check_width(columns: int) -> None:
+    if columns > _MAX_COLUMNS:
+        raise BadInputError(f"{columns:,} columns is more than the limit of {_MAX_COLUMNS:,}.")
 
 
 def _likely_delimiters(line: str) -> list[str]:
@@ -101,6 +109,7 @@ def _aligned_rows(lines: list[str], first: int, delimiter: str) -> Iterator[Row]
     """A rule under the header, as sacct prints, shows the columns even where a cell is empty."""
     ruled = bool(lines) and re.fullmatch(r" *-+( +-+)+ *", lines[0])
     starts = [dashes.start() for dashes in re.finditer("-+", lines[0])] if ruled else []
+    _check_width(len(starts))
     columns = [slice(*ends) for ends in zip([0, *starts[1:]], [*starts[1:], None], strict=True)]
     for number, line in enumerate(lines, first):
         cells = _cleaned([line[each] for each in columns]) if ruled else _split(line, delimiter)

@@ -13,8 +13,7 @@ from contextlib import suppress
 
 import msgspec
 
-from wattshed.client.connection import MAX_REQUEST_BYTES
-from wattshed.config.home import Home
+from wattshed.config.home import MAX_REQUEST_BYTES, Home
 from wattshed.daemon.call import Caller
 from wattshed.host import sockets
 from wattshed.model.errors import BadInputError, WattshedError

@@ -9,6 +9,7 @@ from wattshed.model.log_format import PIECE_BYTES
 
 Word = Annotated[str, Meta(max_length=4096)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Instant = Annotated[float, Meta(ge=-1e12, le=1e12)]
 
 
 class Request(Struct, frozen=True, tag_field="op", tag=str.lower, kw_only=True):
@@ -104,8 +105,8 @@ class Prune(Request, frozen=True, kw_only=True):
 
 
 class History(Request, frozen=True, kw_only=True):
-    since_s: float | None = None
-    until_s: float | None = None
+    since_s: Instant | None = None
+    until_s: Instant | None = None
 
 
 class Doctor(Request, frozen=True, kw_only=True):

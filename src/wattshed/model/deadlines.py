@@ -11,6 +11,7 @@ _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday",
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tonight": 0, "tomorrow": 1}
 _CLOCK = r"(\d{1,2})(?::(\d\d))?(?::(\d\d))? ?(am|pm)?"
 _END_OF_DAY = time(23, 59, 59)
+_MAX_PAST_S = 200 * 365 * 86400
 
 
 def parse_deadline(text: str, now_s: float) -> float:
@@ -35,6 +36,8 @@ def parse_past_time(text: str, now_s: float) -> float:
     instant_s = _instant(text, now_s, direction=-1, default_time=time())
     if instant_s is None:
         raise BadInputError(f'{quoted(text)} is not a time. Try "7d", "mon" or "2027-01-15".')
+    if abs(instant_s - now_s) > _MAX_PAST_S:
+        raise BadInputError(f"{quoted(text)} is more than 200 years away.")
     return instant_s
 
 
@@ -65,7 +68,9 @@ def format_near(instant_s: float, now_s: float) -> str:
 
 
 def _instant(text: str, now_s: float, direction: int, default_time: time) -> float | None:
-    plain = " ".join(text[:200].lower().replace(",", " ").split())
+    if len(text) > 200:
+        return None
+    plain = " ".join(text.lower().replace(",", " ").split())
     duration_s = match_duration(re.sub(r"^(in |now ?\+ ?|\+)| ago$", "", plain))
     if duration_s is not None:
         return now_s + direction * duration_s

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 
 class WattshedError(Exception):
@@ -41,5 +42,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return ' Did you mean "x"?' for the nearest choice, or nothing if none is near."""
     from difflib import get_close_matches
 
-    nearest = get_close_matches(word[:100], list(choices), n=1)
-    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+    # Comparing with every name of a large file would make its refusal slow.
+    spellings = {choice.lower(): choice for choice in islice(choices, 5000)}
+    nearest = get_close_matches(word[:100].lower(), spellings, n=1)
+    return f' Did you mean "{spellings[nearest[0]]}"?' if nearest else ""

@@ -1,7 +1,7 @@
 """The makers' specifications of common GPUs, found by the names that people and NVML use."""
 
 import re
-from functools import cache
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -119,6 +119,7 @@ def _spec(row: str) -> GpuSpec:
 GPUS: tuple[GpuSpec, ...] = tuple(map(_spec, _TABLE.strip().splitlines()[1:]))
 
 
+@lru_cache(1024)
 def find_gpu(name: str) -> GpuSpec | None:
     """The GPU that "A100", "rtx4090" or "Tesla V100-PCIE-32GB" means, or None if it is unknown."""
     if len(name) > _MAX_NAME_LENGTH:
@@ -151,7 +152,7 @@ def nearest_gpu_names(name: str, count: int = 3) -> list[str]:
     return [gpu.name for gpu in sorted(GPUS, key=likeness, reverse=True)[:count]]
 
 
-@cache
+@lru_cache(1024)
 def _parts(name: str) -> tuple[str, str | None, int | None]:
     """A name's product, its board and its gigabytes, where it has them."""
     text = re.sub(r"[^a-z\d]+", " ", name.lower())

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from wattshed.model.energy import Energy
-from wattshed.model.profile import NonNegative, Positive, Profile
+from wattshed.model.profile import MAX_TYPES, Bytes, Name, NonNegative, Positive, Profile
 
 State = Literal[
     "queued", "held", "running", "paused", "unreachable", "done", "failed", "cancelled", "lost"
@@ -21,9 +21,7 @@ RESTARTABLE_GRACE_S = 300.0
 
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
 PositiveCount = Annotated[int, Meta(ge=1, le=1_000_000)]
-Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 Instant = Annotated[float, Meta(ge=0, le=2e11)]
-Name = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
 class GitState(Struct, frozen=True):
@@ -50,9 +48,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     interactive: bool = False
 
     gpus: Count | None = None
-    gpu_types: tuple[str, ...] = ()
+    gpu_types: Annotated[tuple[Name, ...], Meta(max_length=MAX_TYPES)] = ()
     gpu_mem_bytes: Bytes | None = None
-    devices: tuple[str, ...] = ()
+    devices: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()
     same_type: bool = False
     cpus: PositiveCount | None = None
     mem_bytes: Bytes | None = None

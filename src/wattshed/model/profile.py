@@ -4,8 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Positive = Annotated[float, Meta(gt=0, le=1e18)]
+# Bounded both ways, so that no product or quotient of a few of them is zero or infinite.
+Positive = Annotated[float, Meta(ge=1e-12, le=1e18)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e18)]
+Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+MAX_TYPES = 200
 # "given" is a workload's own figure; "expected" is the user's --expect.
 Basis = Literal["given", "measured", "history", "predicted", "expected"]
 
@@ -27,12 +31,12 @@ class Curve(Struct, frozen=True, omit_defaults=True):
 
     points: Annotated[tuple[Point, ...], Meta(min_length=1, max_length=1000)]
     sigma: Annotated[float, Meta(ge=0, le=10)] = 0.0
-    memory_bytes: int | None = None
+    memory_bytes: Bytes | None = None
 
 
 class Profile(Struct, frozen=True):
     """A job runs for `work / speed` seconds. `curves` is keyed by the type of device."""
 
-    curves: dict[str, Curve]
+    curves: Annotated[dict[Name, Curve], Meta(min_length=1, max_length=MAX_TYPES)]
     work: Positive = 1.0
     basis: Basis = "given"

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from wattshed.model.profile import NonNegative, Point, Positive
+from wattshed.model.profile import Bytes, NonNegative, Point, Positive
 
 FORMAT = "wattshed-workload/1"
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -15,18 +15,18 @@ class WorkloadDevice(Struct, frozen=True, omit_defaults=True):
     node: str
     type: str
     idle_w: NonNegative | None = None
-    memory_bytes: Annotated[int, Meta(ge=0)] | None = None
+    memory_bytes: Bytes | None = None
 
 
 class WorkloadJob(Struct, frozen=True, omit_defaults=True):
     name: str
     profile: str
     work: Positive
-    gpus: Annotated[int, Meta(ge=1)] = 1
+    gpus: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
     arrival_s: Seconds = 0.0
     deadline_s: Seconds | None = None
     expect_s: Positive | None = None
-    memory_bytes: Annotated[int, Meta(ge=0)] | None = None
+    memory_bytes: Bytes | None = None
     user: str | None = None
     priority: Annotated[int, Meta(ge=-1_000_000, le=1_000_000)] = 0
     after: tuple[str, ...] = ()

@@ -74,10 +74,14 @@ def _launches(text: str) -> Iterator[_Launch]:
         elif "metric name" in row:
             key = (row.get("process id", ""), row.get("id", ""), name)
             cell = _Cell(row.get("metric value", ""), row.get("metric unit", ""), line)
-            by_id.setdefault(key, (name, {}))[1].update(_known({row["metric name"].lower(): cell}))
+            by_id.setdefault(key, (name, {}))[1].update(_known({_plain(row["metric name"]): cell}))
         else:
             yield name, _known({c: _Cell(v, units.get(c, ""), line) for c, v in row.items()})
     yield from by_id.values()
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.lower().split())
 
 
 def _known(cells: dict[str, _Cell]) -> dict[str, _Cell]:
@@ -101,9 +105,7 @@ def _rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
     table = io.StringIO(text[header.start() :])
     reader = csv.reader(table, delimiter=delimiter, skipinitialspace=True)
     try:
-        columns = [
-            cell.strip().lower().replace("kernel_name", "kernel name") for cell in next(reader)
-        ]
+        columns = [_plain(cell).replace("kernel_name", "kernel name") for cell in next(reader)]
         needed = 1 + max(
             index
             for index, column in enumerate(columns)

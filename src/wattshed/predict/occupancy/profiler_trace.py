@@ -11,6 +11,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
+from wattshed.config.text_files import json_fault
 from wattshed.model.errors import BadInputError, located
 from wattshed.predict.occupancy.calculator import (
     Architecture,
@@ -60,9 +61,10 @@ class _Trace(Struct, rename="camel"):
 def read_profiler_trace(text: str, architecture: Architecture | None = None) -> list[Kernel]:
     """`architecture` is for a trace that does not describe its GPU."""
     try:
-        trace = msgspec.json.decode(text, type=_Trace | list[Raw])
+        trace = msgspec.json.decode(text, type=_Trace | list[Raw], strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise BadInputError(f"this is not a whole PyTorch profiler trace: {error}") from None
+        fault = json_fault(text, error)
+        raise BadInputError(f"this is not a whole PyTorch profiler trace: {fault}") from None
     if isinstance(trace, list):
         trace = _Trace(trace)
     devices = {device.id: device for device in trace.device_properties}
@@ -83,7 +85,7 @@ def _kernel_event(raw: Raw) -> _KernelEvent | None:
         if msgspec.json.decode(raw, type=_Event).cat not in ("kernel", "Kernel"):
             return None
         return msgspec.json.decode(raw, type=_KernelEvent, strict=False)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise BadInputError(str(error)) from None
 
 

@@ -1,10 +1,10 @@
 """Opens a recording of a run, whichever tool made it and however it was saved."""
 
-import codecs
 import gzip
 import os
 import zlib
 
+from wattshed.config.text_files import text_of
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.units import format_size
 from wattshed.predict.occupancy.calculator import Architecture
@@ -19,7 +19,7 @@ def summarise_recording(path: str, architecture: Architecture | None = None) -> 
     with located(path):
         if path.endswith(".ncu-rep"):
             raise BadInputError(f"export it first: ncu --import {path} --csv > kernels.csv")
-        text = _text(_contents(path))
+        text = text_of(_contents(path))
         if _is_json(text):
             return summarise(read_profiler_trace(text, architecture), "estimated")
         return summarise(read_nsight_csv(text), "measured")
@@ -42,13 +42,6 @@ def _contents(path: str) -> bytes:
     return data
 
 
-def _text(data: bytes) -> str:
-    # PowerShell's > writes UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _is_json(text: str) -> bool:
     start = "".join(text[:4096].split())
-    return start.startswith(("{", "[{", "[]"))
+    return start.startswith(("{", "[{", "[]")) or '"traceEvents":' in start

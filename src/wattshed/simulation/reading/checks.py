@@ -4,13 +4,17 @@ from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
 from wattshed.model.errors import BadInputError, suggestion
-from wattshed.model.profile import Point
+from wattshed.model.profile import MAX_TYPES, Point
 from wattshed.model.text import counted, printable, quoted
 from wattshed.model.units import MAX_DURATION_S, format_size
 from wattshed.model.workload import WorkloadDevice, WorkloadJob
-from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Curves, Trace
+from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Curves, Trace, check_count
 
 _MAX_POINTS = 1000
+_MAX_TYPE_NAME = 200
+# The planner is told of every two of them.
+_MAX_PAIRED_PROFILES = 1000
+_LEAST_PAIR_SPEED = 0.001
 _MAX_ARRIVAL_S = 1e9
 
 
@@ -18,8 +22,10 @@ def check_parts(trace: Trace) -> None:
     """What must hold whatever the devices are."""
     if not trace.jobs:
         raise BadInputError("it has no jobs.")
-    if len(trace.jobs) > MAX_JOBS:
-        raise BadInputError(f"{len(trace.jobs):,} jobs is more than the limit of {MAX_JOBS:,}.")
+    check_count(len(trace.jobs), "jobs", MAX_JOBS)
+    check_count(len(trace.types), "GPU types", MAX_TYPES)
+    if len(longest := max(trace.types, key=len, default="")) > _MAX_TYPE_NAME:
+        raise BadInputError(f"the type {quoted(longest)} has over {_MAX_TYPE_NAME} characters.")
     for name, curves in trace.profiles.items():
         for type_name, points in curves.items():
             if fault := _curve_fault(points):
@@ -90,6 +96,8 @@ def _check_order(trace: Trace, index_of: dict[str, int]) -> None:
 
 
 def _check_pairs(trace: Trace) -> None:
+    if trace.pairs:
+        check_count(len(trace.profiles), "profiles with pairs", _MAX_PAIRED_PROFILES)
     for type_name, rows in (trace.pairs or {}).items():
         if type_name not in trace.types:
             hint = suggestion(type_name, trace.types)
@@ -98,13 +106,19 @@ def _check_pairs(trace: Trace) -> None:
             if name not in trace.profiles:
                 hint = suggestion(name, trace.profiles)
                 raise BadInputError(f"pairs: there is no profile {quoted(name)}.{hint}")
+        for name, row in rows.items():
+            for other, speed in row.items():
+                if speed and not _LEAST_PAIR_SPEED <= speed <= 1 / _LEAST_PAIR_SPEED:
+                    raise BadInputError(
+                        f"pairs: {speed:g} cannot be the speed of {quoted(name)} beside "
+                        f"{quoted(other)}, relative to alone. If they do not fit, write 0."
+                    )
 
 
 def _check_devices(devices: list[WorkloadDevice]) -> None:
     if not devices:
         raise BadInputError("it has no devices. Give some with --cluster, as in 4xA100,8xV100.")
-    if len(devices) > MAX_DEVICES:
-        raise BadInputError(f"{len(devices):,} devices is more than the limit of {MAX_DEVICES:,}.")
+    check_count(len(devices), "devices", MAX_DEVICES)
     first_use: dict[str, int] = {}
     for index, device in enumerate(devices):
         if (first := first_use.setdefault(device.name, index)) != index:

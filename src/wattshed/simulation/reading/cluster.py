@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from wattshed.model.errors import BadInputError
+from wattshed.model.errors import BadInputError, located
 from wattshed.model.gpu_specs import find_gpu, nearest_gpu_names
+from wattshed.model.profile import MAX_TYPES
 from wattshed.model.text import quoted
 from wattshed.model.type_names import type_matches
-from wattshed.simulation.reading.trace import MAX_DEVICES
+from wattshed.simulation.reading.trace import MAX_DEVICES, check_count
 
 
 class NodeOrder(Struct, frozen=True):
@@ -37,8 +38,9 @@ def parse_cluster(text: str | None) -> ClusterOrder:
                 f'--cluster: {quoted(entry)} is not a count and a type. Try "4xA100,8xV100".'
             )
         nodes.append(NodeOrder(int(match[1] or 1), match[2]))
-    if (total := sum(node.count for node in nodes)) > MAX_DEVICES:
-        raise BadInputError(f"--cluster: {total:,} GPUs is more than the limit of {MAX_DEVICES:,}.")
+    with located("--cluster"):
+        check_count(sum(node.count for node in nodes), "GPUs", MAX_DEVICES)
+        check_count(len({node.type for node in nodes}), "GPU types", MAX_TYPES)
     return ClusterOrder(tuple(nodes), keeps_devices=text.strip().startswith("+"))
 
 

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from wattshed.config.text_files import json_fault
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.profile import Point
 from wattshed.model.text import printable, quoted
 from wattshed.model.workload import FORMAT, Workload, WorkloadDevice, WorkloadJob
-from wattshed.simulation.reading.trace import Curves, Trace
+from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Curves, Trace, check_count
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Struct)
@@ -31,8 +32,8 @@ def read_document(text: str) -> Trace:
     reader = _Reader()
     # The parts are read one by one, so that an error can name the job or the profile.
     whole = reader.record(document | {"devices": [], "profiles": {}, "jobs": []}, Workload)
-    devices = reader.records(document, "devices", "device", WorkloadDevice)
-    jobs = reader.records(document, "jobs", "job", WorkloadJob)
+    devices = reader.records(document, "devices", "device", WorkloadDevice, MAX_DEVICES)
+    jobs = reader.records(document, "jobs", "job", WorkloadJob, MAX_JOBS)
     profiles = reader.profiles(document.get("profiles", {}))
     return Trace(
         jobs,
@@ -51,10 +52,14 @@ def read_document(text: str) -> Trace:
 class _Reader:
     def __init__(self) -> None:
         self.ignored: list[str] = []
+        self._harmless: set[tuple[type, str]] = set()
 
-    def records(self, document: dict[str, Any], key: str, noun: str, kind: type[S]) -> list[S]:
+    def records(
+        self, document: dict[str, Any], key: str, noun: str, kind: type[S], most: int
+    ) -> list[S]:
         with located(key):
             values = _converted(document.get(key, []), list[Any])
+        check_count(len(values), key, most)
         records = []
         for index, value in enumerate(values):
             try:
@@ -79,9 +84,10 @@ class _Reader:
     def record(self, value: Any, kind: type[S]) -> S:
         fields = kind.__struct_fields__
         for key in value if isinstance(value, dict) else ():
-            if key not in fields and key not in self.ignored[:20]:
+            if key not in fields and (kind, key) not in self._harmless:
                 _refuse_a_near_miss(key, [name for name in fields if name not in value])
-                self.ignored = [*self.ignored, key][:20]
+                self._harmless.add((kind, key))
+                self.ignored = list(dict.fromkeys([*self.ignored, key]))[:20]
         return _converted(value, kind)
 
 
@@ -95,21 +101,8 @@ def _refuse_a_near_miss(key: str, absent: list[str]) -> None:
 def _decoded(text: str) -> object:
     try:
         return msgspec.json.decode(text)
-    except RecursionError:
-        raise BadInputError("it is nested too deeply.") from None
-    except msgspec.DecodeError as error:
-        raise BadInputError(_syntax_fault(text) or f"{error}.") from None
-
-
-def _syntax_fault(text: str) -> str | None:
-    """The standard parser is slower, but it counts lines."""
-    try:
-        json.loads(text)
-    except json.JSONDecodeError as error:
-        return f"line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}."
-    except (ValueError, RecursionError):
-        pass
-    return None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BadInputError(json_fault(text, error)) from None
 
 
 def _converted(value: Any, kind: type[T]) -> T:

@@ -1,7 +1,7 @@
 """Putting a trace on a cluster, and saying what had to be assumed."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import count
 from statistics import median
@@ -15,26 +15,27 @@ from wattshed.model.type_names import short_type
 from wattshed.model.workload import WorkloadDevice
 from wattshed.simulation.reading import scaling
 from wattshed.simulation.reading.cluster import ClusterOrder, matching_type, unknown_type
-from wattshed.simulation.reading.trace import Trace
+from wattshed.simulation.reading.trace import MAX_DEVICES, Trace, check_count
 
 
 def equip(trace: Trace, order: ClusterOrder) -> None:
     """Give the trace the devices of `--cluster`, and speeds for each type that is new to it."""
     had = trace.devices
     trace.devices = list(had) if order.keeps_devices else []
-    for node in order.nodes:
-        type_name = matching_type(node.type, trace.types)
-        if node.count:
-            type_name = type_name or _introduce(trace, node.type)
-            _add_node(trace, node.count, _like(trace, type_name, had))
+    nodes = [node for node in order.nodes if node.count]
+    likes: dict[str, WorkloadDevice] = {}
+    for wanted in dict.fromkeys(node.type for node in nodes):
+        type_name = matching_type(wanted, trace.types) or _introduce(trace, wanted)
+        likes[wanted] = _like(trace, type_name, had, likes.values())
+    _add_nodes(trace, ((node.count, likes[node.type]) for node in nodes))
     if had and trace.devices and had[0].type != trace.devices[0].type:
         _restate_guesses(trace, had[0].type, trace.devices[0].type)
 
 
 def assume_cluster(trace: Trace, sizes: dict[str, int], reason: str) -> None:
     """Give a trace that has no devices one node of each type."""
-    for name, size in sizes.items():
-        _add_node(trace, size, WorkloadDevice("", "", name))
+    check_count(sum(sizes.values()), "devices", MAX_DEVICES)
+    _add_nodes(trace, ((size, WorkloadDevice("", "", name)) for name, size in sizes.items()))
     spelled = ",".join(f"{size}x{printable(name)}" for name, size in sizes.items())
     trace.assumptions.append(
         f"The devices are assumed to be {spelled}: {reason}. Give your own with --cluster."
@@ -87,11 +88,15 @@ def remarks_on_gaps(trace: Trace) -> Iterable[str]:
         yield f"Idle draw is unknown for {counted(unknown, 'device')}, and is left out."
 
 
-def _add_node(trace: Trace, size: int, like: WorkloadDevice) -> None:
+def _add_nodes(trace: Trace, nodes: Iterable[tuple[int, WorkloadDevice]]) -> None:
+    """Each is a number of devices, and one to copy."""
     taken = {name for each in trace.devices for name in (each.node, each.name.rpartition("/")[0])}
-    stem = short_type(like.type).replace(" ", "-")
-    node = next(name for n in count(1) if (name := stem + f"-{n}" * (n > 1)) not in taken)
-    trace.devices += [replace(like, name=f"{node}/{n}", node=node) for n in range(size)]
+    numbers: dict[str, Iterator[int]] = {}
+    for size, like in nodes:
+        stem = short_type(like.type).replace(" ", "-")
+        names = (stem + f"-{n}" * (n > 1) for n in numbers.setdefault(stem, count(1)))
+        taken.add(node := next(name for name in names if name not in taken))
+        trace.devices += [replace(like, name=f"{node}/{n}", node=node) for n in range(size)]
 
 
 def _introduce(trace: Trace, type_name: str) -> str:
@@ -115,9 +120,11 @@ def _introduce(trace: Trace, type_name: str) -> str:
     return type_name
 
 
-def _like(trace: Trace, type_name: str, had: list[WorkloadDevice]) -> WorkloadDevice:
+def _like(
+    trace: Trace, type_name: str, had: list[WorkloadDevice], added: Iterable[WorkloadDevice]
+) -> WorkloadDevice:
     """A device to copy: one that the trace has, or else one made from the specifications."""
-    for device in (*had, *trace.devices):
+    for device in (*had, *added):
         if device.type == type_name:
             return device
     spec = find_gpu(type_name)

@@ -10,10 +10,11 @@ from wattshed.config.notation import Notation
 from wattshed.config.sheet import Row, Sheet, headless_rows, key_of
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import counted, quoted
+from wattshed.model.units import MAX_DURATION_S
 from wattshed.simulation.reading import slurm
 from wattshed.simulation.reading.cluster import ClusterOrder
 from wattshed.simulation.reading.recorded import UNTYPED, Period, Run, assume_devices, trace_of
-from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Trace
+from wattshed.simulation.reading.trace import MAX_DEVICES, MAX_JOBS, Trace, check_count
 
 _EXPORT = "sacct -a -X -P -S 2027-01-01 -o JobID,User,Submit,Start,End,Elapsed,AllocTRES"
 # Open XDMoD has sites export these columns, with no header.
@@ -91,6 +92,8 @@ class _Export:
         for key, sentence in _NOTES.items():
             if self._counts[key]:
                 yield sentence.format(counted(self._counts[key], "job"))
+        if self._counts["steps"] and not self._rows:
+            yield 'Every JobID is that of a step, as "12.0" is. A job\'s own row has "12".'
         if self._counts["ran"] and not self._has_gpus:
             yield "The export shows no GPU in AllocTRES, so each job is taken to need one."
         if self._counts["ran"] and "submit" not in self._columns:
@@ -114,7 +117,9 @@ class _Export:
             match = slurm.JOB_ID.fullmatch(self._id(row))
             if match is None and self._reads_straight(row):
                 raise BadInputError(f"{row.place}: {quoted(self._id(row))} is not a job id.")
-            if match and not match[2]:
+            if match and match[2]:
+                self._counts["steps"] += 1
+            elif match:
                 yield row
 
     def _rejoined(self, row: Row) -> Row:
@@ -147,6 +152,8 @@ class _Export:
             self._counts["unstarted"] += 1
         elif not parts:
             self._counts["no_gpu"] += 1
+        elif abs(started_s - submitted_s) > MAX_DURATION_S:
+            raise BadInputError("its Start is more than 10 years from its Submit.")
         else:
             running = self._text(row, "state") == "RUNNING" or (
                 ended_s is None and "end" in self._columns
@@ -156,7 +163,7 @@ class _Export:
             run = Run(row.place, "", user, "", 0, submitted_s, started_s, seconds)
             return [
                 replace(run, name=task + f"/{n}" * (len(parts) > 1), type=name, gpus=gpus)
-                for task in slurm.task_ids(self._id(row))
+                for task in slurm.task_ids(self._id(row), len(parts))
                 for n, (name, gpus) in enumerate(parts, 1)
             ]
         return []
@@ -170,8 +177,7 @@ class _Export:
         counts = slurm.gpus_in(resources)
         if resources == self._text(row, "reqgres"):  # This one alone counts for each node.
             counts = {name: count * nodes for name, count in counts.items()}
-        if (total := sum(counts.values())) > MAX_DEVICES:
-            raise BadInputError(f"{total:,} GPUs is more than the limit of {MAX_DEVICES:,}.")
+        check_count(total := sum(counts.values()), "GPUs", MAX_DEVICES)
         parts = []
         for name, count in counts.items():
             spread = min(count, max(round(nodes * count / total), 1))

@@ -12,8 +12,8 @@ from wattshed.simulation.reading.trace import MAX_JOBS
 JOB_ID = re.compile(r"(\d{1,20}(?:[_+]\d{1,20}|_\[[\d,:%.-]+[\]+]?|_?\+)?)(\.[\w+.-]*)?")
 
 
-def task_ids(job_id: str) -> list[str]:
-    """The tasks that "12_[1,5-7]" stands for."""
+def task_ids(job_id: str, parts: int = 1) -> list[str]:
+    """The tasks that "12_[1,5-7]" stands for. Each becomes `parts` jobs."""
     stem, _, listed = job_id.partition("_[")
     ranges = [
         range(int(first), int(last or first) + 1, int(step or 1) or 1)
@@ -21,7 +21,7 @@ def task_ids(job_id: str) -> list[str]:
             r"(\d{1,9})(?:-(\d{1,9}))?(?::(\d{1,9}))?", listed.split("%")[0]
         )
     ]
-    if sum(map(len, ranges)) > MAX_JOBS:
+    if parts * sum(map(len, ranges)) > MAX_JOBS:
         raise BadInputError(f"{quoted(job_id)} is more than the limit of {MAX_JOBS:,} jobs.")
     return [f"{stem}_{task}" for tasks in ranges for task in tasks] or [job_id]
 
@@ -41,7 +41,7 @@ def elapsed_s(text: str) -> float:
 def gpus_in(resources: str) -> dict[str, int]:
     """Counts by type, from TRES ("gres/gpu=2,gres/gpu:a100=2") or the older GRES ("gpu:a100:2")."""
     counts: dict[str, int] = {}
-    for item in re.sub(r"\([^)]*\)", "", resources).split(","):
+    for item in re.sub(r"\([^()]*\)", "", resources).split(","):
         match = re.fullmatch(
             r"(?:gres[/:])?gpu(?::([^=]*?))??(?:[=:](\d{1,9}))?", item.strip().lower()
         )

@@ -53,7 +53,7 @@ def _read_file(text: str, order: ClusterOrder, period: Period) -> Trace:
     """The contents say what a file is, since exports carry any suffix."""
     if not text.strip():
         raise BadInputError("it is empty.")
-    if text.lstrip().startswith(("{", "[")):
+    if text.lstrip().startswith(("{", "[")) or '"wattshed-workload/' in text[:1000]:
         return read_document(text)
     if text.count("\n") > _MAX_LINES:
         raise BadInputError(f"it has more rows than the limit of {_MAX_LINES:,}.")

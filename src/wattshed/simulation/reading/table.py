@@ -16,16 +16,20 @@ from wattshed.model.workload import WorkloadJob
 from wattshed.simulation.reading.cluster import ClusterOrder
 from wattshed.simulation.reading.columns import Column, read_columns
 from wattshed.simulation.reading.equipment import assume_cluster
-from wattshed.simulation.reading.trace import Curves, Trace
+from wattshed.simulation.reading.trace import MAX_JOBS, Curves, Trace, check_count
 
 T = TypeVar("T")
 _BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "none", "null", "oom"})
+_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _MAX_WHOLE = 1_000_000
 _MAX_WATTS = 10_000
+# A spreadsheet holds a date from 2015 to 2050 as one of these numbers.
+_SERIAL_DAYS = (42_005, 54_789)
 
 
 def read_table(sheet: Sheet, order: ClusterOrder) -> Trace:
     table = _Table(sheet, order)
+    check_count(len(table.rows), "jobs", MAX_JOBS)
     trace = Trace(types=list(table.columns.times))
     for row in table.rows:
         with located(table.place_of(row)):
@@ -38,6 +42,11 @@ def read_table(sheet: Sheet, order: ClusterOrder) -> Trace:
         f"Row {row.number}, {quoted(next(filter(None, row.cells)))}, is not a job. It was left out."
         for row in table.remarks
     ]
+    if trace.jobs and all(_SERIAL_DAYS[0] <= job.arrival_s < _SERIAL_DAYS[1] for job in trace.jobs):
+        trace.assumptions.append(
+            f"An arrival such as {trace.jobs[0].arrival_s:.10g} is taken as seconds. If it is a "
+            "spreadsheet's number for a date, format the column as dates and save it again."
+        )
     if order.keeps_devices and trace.jobs:
         _assume_devices(trace)
     return trace
@@ -91,7 +100,7 @@ class _Table:
         )
         if deadline_s is not None and deadline_s < arrival_s:
             raise BadInputError("its deadline is before its arrival. Both count from time 0.")
-        after = field("after", lambda text, _: re.split(r"\s*[,;]\s*", text)) or ()
+        after = field("after", lambda text, _: re.split("[,;]", text)) or ()
         return WorkloadJob(
             name,
             name,
@@ -102,7 +111,7 @@ class _Table:
             memory_bytes=field("memory", lambda text, _: parse_size(text)),
             user=field("user", lambda text, _: text),
             priority=field("priority", _whole) or 0,
-            after=tuple(filter(None, after)),
+            after=tuple(filter(None, map(str.strip, after))),
         )
 
     def _jobs_and_remarks(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
@@ -110,8 +119,8 @@ class _Table:
         jobs = [row for row in rows if not re.match(r"#(?!\d)", row.cells[0])]
         remarks: list[Row] = []
         while jobs and self._is_a_footer(jobs[-1], jobs[-2:][0]):
-            remarks.insert(0, jobs.pop())
-        return jobs, remarks
+            remarks.append(jobs.pop())
+        return jobs, remarks[::-1]
 
     def _is_a_footer(self, row: Row, above: Row) -> bool:
         first, *rest = filter(None, row.cells)
@@ -143,6 +152,8 @@ class _Table:
     def _moment(self, text: str, column: Column) -> float:
         instant_s = self._notation.instant(text)
         if instant_s is None:
+            if re.search(_MONTHS, text, re.I):
+                raise BadInputError(f'write a date such as {quoted(text)} as "2027-01-15 09:00".')
             return self._duration(text, column)
         if self._time_zero_s is None:
             raise BadInputError(f"{quoted(text)} is a date, so the arrivals must be dates too.")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from wattshed.model.profile import Point
+from wattshed.model.errors import BadInputError
+from wattshed.model.profile import MAX_TYPES, Point
 from wattshed.model.text import quoted
 from wattshed.model.workload import FORMAT, Workload, WorkloadDevice, WorkloadJob
 
@@ -10,6 +11,11 @@ MAX_JOBS = 1_000_000
 MAX_DEVICES = 10_000
 
 Curves = dict[str, tuple[Point, ...]]
+
+
+def check_count(count: int, things: str, most: int) -> None:
+    if count > most:
+        raise BadInputError(f"{count:,} {things} is more than the limit of {most:,}.")
 
 
 @dataclass
@@ -34,6 +40,7 @@ class Trace:
         self.places.append(place)
         self.profiles[job.profile] = curves
         self.types += [name for name in curves if name not in self.types]
+        check_count(len(self.types), "GPU types", MAX_TYPES)
 
     def place_of(self, index: int) -> str:
         return f"{self.places[index]}, job {quoted(self.jobs[index].name)}"
