@@ -1,14 +1,17 @@
 """All that crosses between two daemons, and what happens when it cannot."""
 
+import json
 import os
 import socket
 import sys
 from types import SimpleNamespace
+from urllib.request import urlopen
 
 import pytest
 
 import wattshed
 from tests.queue_driver import Queue
+from tests.serve import replica
 from tests.standin.cable import Cable, enrol, path_without_ray
 from tests.standin.nvml import A100
 from tests.standin.waiting import eventually, is_alive
@@ -119,6 +122,36 @@ def test_a_service_listens_at_its_nodes_address_and_a_shell_stays_by_its_termina
     assert lab.on_member("shell", "--", "echo", "here").stdout == "here\n"
     assert lab.head.show("@")["node"] == "birch"
     assert "Log in to birch" in lab.head.refused("shell", "--node", "birch", "true")
+
+
+def test_a_gateway_on_the_head_serves_from_a_replica_that_it_starts_on_a_member(lab):
+    lab.join()
+    lab.head.open("loaded")
+    command = [sys.executable, replica.__file__, "{port}", str(lab.head.work), "{host}"]
+    text = f'listen = "127.0.0.1:0"\n[managed]\ncommand = {json.dumps(command)}\nnode = "birch"'
+    (lab.head.work / "chat.toml").write_text(text)
+    gateway = lab.head.spawn("serve", "chat.toml")
+    body = json.dumps({"model": "m", "prompt": "hello"}).encode()
+    with urlopen(
+        gateway.stdout.readline().strip() + "/v1/completions", body, timeout=200
+    ) as answer:
+        assert answer.status == 200
+    assert lab.head.show("@")["address"].startswith("127.0.0.3:")
+    gateway.terminate()
+    assert lab.head.finish("@")["state"] == "cancelled"
+
+
+def test_a_job_on_two_nodes_is_told_its_rank_and_charged_to_both(lab):
+    lab.join()
+    job = lab.head.sh("echo $NODE_RANK $NNODES $MASTER_ADDR:$PET_MASTER_PORT", nodes=2)
+    first, second = lab.head.finish(job)["nodes"]
+    place = f"{'127.0.0.2' if first == 'alder' else '127.0.0.3'}:{29000 + job}"
+    logs = [lab.head.client.logs(job), lab.head.client.logs(job, node=second)]
+    assert logs == [f"0 2 {place}\n", f"1 2 {place}\n"]
+    rows = lab.head.json("report", "--by", "node")["rows"]
+    assert {row["node"] for row in rows} == {"alder", "birch"}
+    assert sum(row["energy_j"] for row in rows) == pytest.approx(lab.head.show(job)["energy_j"])
+    assert "birch" in lab.head.run("top").stdout
 
 
 def test_a_node_leaves_once_it_is_idle_or_by_force_when_it_is_gone(lab):

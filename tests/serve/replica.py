@@ -135,10 +135,10 @@ class Handler(BaseHTTPRequestHandler):
 class Replica(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, port=0, folder=None):
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, port=0, folder=None, host="127.0.0.1"):
+        super().__init__((host, port), Handler)
         self.port = self.server_address[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         self.folder = folder
         self.reads, self.posts, self.connections = [], [], []
         self.hang_ups = self.flooded = 0

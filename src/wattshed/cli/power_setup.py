@@ -72,7 +72,7 @@ def _switch_as(user: pwd.struct_passwd, folder: str | None, on: bool) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     status = 1
     try:
-        if user.pw_uid != os.geteuid():
+        if user.pw_uid != os.geteuid() and not Home(folder).system:
             os.initgroups(user.pw_name, user.pw_gid)
             os.setgid(user.pw_gid)
             os.setuid(user.pw_uid)

@@ -25,6 +25,8 @@ def switch_power_control(home: Home, on: bool) -> None:
         with suppress(tomllib.TOMLDecodeError):
             if tomllib.loads(edited) == wanted:
                 write_atomically(os.path.realpath(home.config), edited.encode())
+                if home.system:  # Its users read the price of a kWh there.
+                    os.chmod(home.config, 0o644)
                 return
     raise BadInputError(f"{home.config}: set control = {str(on).lower()} under [power] by hand.")
 

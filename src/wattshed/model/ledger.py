@@ -25,6 +25,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     energy: Energy = Energy()
     shared_with: tuple[int, ...] = ()
     gained_s: float | None = None
+    # For an attempt that spanned nodes, what each one's part used.
+    energy_by_node: dict[str, Energy] = {}
 
 
 def entry_of(job: Job, attempt: Attempt) -> Entry:
@@ -45,4 +47,5 @@ def entry_of(job: Job, attempt: Attempt) -> Entry:
         attempt.usage.energy,
         attempt.shared_with,
         attempt.gained_s,
+        {node: part.usage.energy for node, part in attempt.parts.items()},
     )

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from wattshed.model.device import CPU_TYPE
 from wattshed.model.energy import Energy, Source, weakest
-from wattshed.model.history import History
+from wattshed.model.history import CardSpan, History
 from wattshed.model.ledger import Entry
 from wattshed.report.accounts import Charge
 from wattshed.report.overlap import Stay, device_seconds
@@ -13,7 +15,17 @@ from wattshed.report.overlap import Stay, device_seconds
 def charges_of(history: History) -> list[Charge]:
     stays = [_stay_inside(entry, history) for entry in history.entries]
     jobs = zip(history.entries, stays, device_seconds(stays), strict=True)
-    return [*(_job_charge(*job, history) for job in jobs), *_card_charges(history)]
+    charges = (
+        _job_charge(part, stay, gpu_s / (len(entry.energy_by_node) or 1), history)
+        for entry, stay, gpu_s in jobs
+        for part in _by_node(entry)
+    )
+    return [*charges, *_card_charges(history)]
+
+
+def _by_node(entry: Entry) -> list[Entry]:
+    parts = entry.energy_by_node.items()
+    return [replace(entry, node=node, energy=energy) for node, energy in parts] or [entry]
 
 
 def end_of(entry: Entry, history: History) -> float:
@@ -54,8 +66,10 @@ def _part(
 
 def _card_charges(history: History) -> Iterable[Charge]:
     nodes = {device.node for device in history.devices if device.is_gpu}
-    for node in sorted(nodes | {span.node for span in history.spans}):
-        spans = [span for span in history.spans if span.node == node]
+    by_node: dict[str, list[CardSpan]] = {node: [] for node in nodes}
+    for span in history.spans:
+        by_node.setdefault(span.node, []).append(span)
+    for node, spans in sorted(by_node.items()):
         idle = Energy(sum(span.idle_j for span in spans), "apportioned")
         outside = Energy(sum(span.outsider_j for span in spans), "apportioned")
         idle_s, outsider_s = sum(s.idle_s for s in spans), sum(s.outsider_s for s in spans)
