@@ -56,12 +56,12 @@ def _group(value: object) -> str:
     return name
 
 
-def _integer(least: int) -> Callable[[object], int]:
+def _integer(least: int, most: int = _MAX_COUNT) -> Callable[[object], int]:
     def read(value: object) -> int:
         if not re.fullmatch(r"[+-]?[0-9]{1,18}", text := str(value).strip()):
             raise BadInputError(f"{quoted(value)} is not a whole number.")
-        if not least <= int(text) <= _MAX_COUNT:
-            raise BadInputError(f"{text} is not between {least:,} and {_MAX_COUNT:,}.")
+        if not least <= int(text) <= most:
+            raise BadInputError(f"{text} is not between {least:,} and {most:,}.")
         return int(text)
 
     return read
@@ -178,7 +178,7 @@ SECTIONS: dict[str, dict[str, Option]] = {
     "ending": {
         "time_limit": Option("time_limit_s", _positive_duration, "DURATION", "stop after this long"),
         "grace": Option("grace_s", read_duration, "DURATION", "from TERM to KILL (30s; restartable 5m)"),
-        "retries": Option("retries", _integer(0), "N", "run again after a failure, up to N times"),
+        "retries": Option("retries", _integer(0, 1000), "N", "run again after a failure, up to N times"),
         "restartable": Option("restartable", _flag, None, "may be stopped and started again"),
         "service": Option("service", _flag, None, "has no end; restartable jobs yield to it"),
         "on_end": Option("on_end", packed, "COMMAND", "a shell command to run when the job ends"),

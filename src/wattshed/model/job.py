@@ -66,7 +66,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     time_limit_s: Positive | None = None
     grace_s: NonNegative | None = None
-    retries: Count = 0
+    retries: Annotated[int, Meta(ge=0, le=1000)] = 0
     restartable: bool = False
     service: bool = False
     on_end: str | None = None
