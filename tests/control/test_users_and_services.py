@@ -101,6 +101,21 @@ def test_a_service_takes_back_as_many_gpus_as_it_needs_and_the_job_goes_on_later
     assert (stopped.state, stopped.retries_used) == ("running", 0)
 
 
+@pytest.mark.parametrize(
+    ("claims", "stopping"),
+    [
+        ({"service": True}, None),
+        ({"deadline_s": 1110.0, "expect_s": 100.0, "priority": 1}, None),
+        ({"service": True, "priority": 1}, "preempt"),
+    ],
+)
+def test_a_service_yields_only_to_one_that_it_would_not_stop_in_turn(claims, stopping):
+    bench = Bench(node("V100"))
+    first = bench.submit(service=True, restartable=True)
+    bench.submit(restartable=True, **claims)
+    assert first.attempts[-1].stopping == stopping
+
+
 def test_a_cap_on_a_group_is_its_owners_alone():
     bench = shared(4)
     for user in ("ada", "ada", "bob", "bob"):

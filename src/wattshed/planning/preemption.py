@@ -106,6 +106,9 @@ class Preemption:
         return victims if missing <= 0 else []
 
     def _can_yield(self, holding: Holding, to: Demand, for_s: float) -> bool:
+        # A service that was stopped would take its devices back at once, and so on for ever.
+        if holding.demand.service and not (to.service and holding.demand.priority < to.priority):
+            return False
         deadline_s = holding.demand.deadline_s
         end_s = expected_end_s(holding, self._snapshot.now_s)
         return (
