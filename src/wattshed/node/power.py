@@ -29,17 +29,20 @@ class PowerSurvey:
     def __init__(self) -> None:
         # By GPU: why the queue may not set its limit, or None where it may.
         self.faults: dict[str, str | None] = {}
-        self._asked_at_s = 0.0
+        self._asked_at_s = self._restored_at_s = 0.0
         self._found_w: dict[str, float | None] = {}
         self._idle_w: dict[str, float] = {}
 
     async def restore_orphans(self) -> None:
+        self._restored_at_s = time.monotonic()
         for outcome in await asyncio.to_thread(restore_orphans):
             if outcome.outcome != "held":
                 logger.warning("%s", outcome.message)
 
     async def check_permission(self, gpus: Collection[GpuReading], again: bool = False) -> None:
         """Asking writes a card's own limit back to it, so `gpus` holds no outsider's."""
+        if time.monotonic() > self._restored_at_s + _ASK_AGAIN_S:
+            await self.restore_orphans()  # A card may have refused to be put back.
         again = again or time.monotonic() > self._asked_at_s + _ASK_AGAIN_S
         for gpu in gpus:
             if _tunable(gpu) and (gpu.id not in self.faults or (again and self.faults[gpu.id])):
