@@ -122,12 +122,25 @@ class Roster:
                 self._lose(self._engine.state.fleet.nodes[remote.name])
 
     def _hear(self, remote: RemoteNode, event: events.Event) -> None:
-        if isinstance(event, events.NodeJoined) and self._admit(remote, self._clash(event.node)):
-            self._enrol(remote, event.node)
+        if isinstance(event, events.NodeJoined):
+            objection = self._clash(event.node) or self._record(remote, event.node)
+            if self._admit(remote, objection):
+                self._enrol(remote)
         if self._remotes.get(remote.name) is remote:
             self._engine.dispatch(replace(event, at_s=time.time()))
 
-    def _enrol(self, remote: RemoteNode, node: Node) -> None:
+    def _record(self, remote: RemoteNode, node: Node) -> str | None:
+        """Why it cannot be a member. One that the next daemon would not know must get no job."""
+        members = self.members | {remote.name: Enrolled(remote.identity, remote.home.path, node)}
+        try:
+            if members != self.members:
+                self._engine.store.save((), {"members": members})
+        except StoreError as error:
+            return None if remote.name in self.members else f"{error}."
+        self.members = members
+        return None
+
+    def _enrol(self, remote: RemoteNode) -> None:
         engine, name = self._engine, remote.name
         if (earlier := self._remotes.get(name)) and earlier is not remote:
             earlier.close()
@@ -136,10 +149,6 @@ class Roster:
         remote.configure(engine.settings)  # They may have changed while it was joining.
         self._lost_at_s.pop(name, None)
         self.refusals.pop(name, None)
-        if self.members.get(name) != (member := Enrolled(remote.identity, remote.home.path, node)):
-            self.members[name] = member
-            with suppress(StoreError):
-                engine.store.save((), {"members": self.members})
         logger.info("%s has joined", name)
 
     def _lose(self, node: Node) -> None:
