@@ -96,6 +96,32 @@ def test_a_part_that_fails_stops_the_others_and_decides_the_status(bench):
     assert (wide.state, wide.exit_code, wide.reason) == ("failed", 3, "exit code 3 on b")
 
 
+@pytest.mark.parametrize(
+    ("code", "cause"), [(None, {"cause": "lost"}), (0, {"stopped": "preempt"})]
+)
+def test_a_part_that_crashes_because_another_went_is_not_blamed(bench, code, cause):
+    wide = bench.submit(nodes=2, restartable=True)
+    bench.exit(wide, 1, node="a")
+    bench.exit(wide, code, node="b", **cause)
+    assert (wide.state, len(wide.attempts)) == ("running", 2)
+
+
+def test_a_part_that_was_stopped_before_it_started_does_not_hide_the_failure(bench):
+    wide = bench.submit(nodes=2, restartable=True)
+    bench.exit(wide, None, node="a", stopped="peer", cause="lost")
+    bench.exit(wide, 3, node="b")
+    assert (wide.state, wide.exit_code) == ("failed", 3)
+
+
+@pytest.mark.parametrize(("retries", "state"), [(0, "lost"), (1, "unreachable")])
+def test_a_span_that_has_failed_for_good_does_not_wait_for_a_lost_node(bench, retries, state):
+    wide = bench.submit(nodes=2, retries=retries)
+    bench.tell(events.NodeLost(bench.now_s, B))
+    bench.exit(wide, 1, node="a")
+    bench.tell(events.NodeOverdue(bench.now_s, "b"))
+    assert bench.state.state_of(wide) == state
+
+
 def test_two_spanning_jobs_meet_at_different_ports(bench):
     assert len({bench.submit(nodes=2).attempts[0].port for _ in range(2)} - {None}) == 2
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from tests.builders import Bench, job, node, schedule, workload
 from wattshed.control import events
+from wattshed.control.instructions import Adjust
 from wattshed.estimation.history import SeenPair
 from wattshed.estimation.pairs import fit_pairs
 from wattshed.model.job import Usage
@@ -76,3 +77,14 @@ def test_a_neighbour_is_paused_for_a_deadline_unless_it_is_under_mps(under_mps, 
     assert (urgent.state, other.state) == ("running", state)
     bench.exit(urgent)
     assert other.state == "running"
+
+
+def test_a_pause_is_renewed_after_the_clock_is_set_back():
+    bench = Bench(node("A"))
+    urgent, other = bench.submit(share=True), bench.submit(share=True)
+    bench.edit(urgent, deadline_s=bench.now_s + 600)
+    for second in range(1, 4):
+        sample = Sample(1000 + second, Usage(), Progress(1000 + second, second, 1000, "file"))
+        bench.tell(events.Sampled(sample.at_s, "n", urgent.key, sample))
+    told = bench.tell(events.Sampled(950, "n", other.key, Sample(950, Usage())))
+    assert [each.paused for each in told if isinstance(each, Adjust)] == [True]

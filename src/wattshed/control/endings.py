@@ -18,7 +18,7 @@ class Verdict(Struct, frozen=True):
 
 
 def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
-    lost = outcome.cause == "lost" or outcome.stopped == "shutdown"
+    lost = outcome.cause == "lost" or outcome.stopped in ("shutdown", "stale")
     if outcome.succeeded:
         return Verdict("done", None)
     if "cancel" in (attempt.stopping, outcome.stopped):
@@ -57,6 +57,8 @@ def _failure(job: Job, outcome: Outcome) -> str:
         return f"stopped at its time limit of {format_duration(job.spec.time_limit_s)}"
     if outcome.stopped == "shutdown":
         return "its supervisor was told to end, as at a shutdown"
+    if outcome.stopped == "stale":
+        return "stopped because its node had been out of reach"
     if outcome.cause == "gpu_memory":
         wanted = job.needs.gpu_mem_bytes
         larger = f"; a retry gets a card with over {format_size(wanted)}" if wanted else ""

@@ -51,6 +51,15 @@ class Submitted(Event, frozen=True):
     ended: Mapping[int, State] = {}
 
 
+class Recovered(Event, frozen=True):
+    """A new daemon has named all of its nodes. `states` are those of the jobs that others need.
+
+    The last one may have died between storing a change and storing what follows from it.
+    """
+
+    states: Mapping[int, State]
+
+
 class Cancelled(Event, frozen=True):
     jobs: tuple[int, ...]
 

@@ -1,7 +1,7 @@
 """What `control` asks its shell to do.
 
-Those that go to a node may be repeated without harm. `Start`, `RunHook` and `Forget` must wait
-until every earlier `Save` is on disk. `Stop` and `Adjust` need not, so they work on a full disk.
+Those that go to a node may be repeated without harm. `outbox` says which of them must wait for
+an earlier `Save` to reach the disk.
 """
 
 from msgspec import Struct

@@ -1,6 +1,6 @@
 """The steps of a job's life, which several events share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -121,11 +121,18 @@ class Lifecycle:
                 self._state.reconsider_deadlines()
             for dependent in self._state.unended(self._state.dependencies.remove(job.id)):
                 if job.state != "done" and job.id in dependent.after:
-                    dependent.state, dependent.reason = "cancelled", needed(job.id, job.state)
+                    dependent.state, dependent.reason = "cancelled", _needed(job.id, job.state)
                     ending.append(dependent)
                 else:
                     self._state.refile(dependent)
             self._retire(job)
+
+    def cancel_doomed(self, jobs: Iterable[Job], states: Mapping[int, State], at_s: float) -> None:
+        """Cancel each waiting job that needs one which, by `states`, has ended badly."""
+        for job in jobs:
+            failed = [id for id in job.after if states.get(id) in ("failed", "cancelled", "lost")]
+            if failed and job.state in ("queued", "held"):
+                self.end(job, "cancelled", _needed(failed[0], states[failed[0]]), at_s)
 
     def run_hook(self, job: Job, hook: Hook) -> AttemptKey:
         key = AttemptKey(job.id, hook.number, hook=True)
@@ -144,8 +151,8 @@ class Lifecycle:
         self._emit(Save(job))
 
     def _finish_attempt(self, job: Job, attempt: Attempt, event: events.Exited) -> None:
-        # The node's clock may have been set back since the start.
-        ended_at_s = max(event.outcome.ended_at_s, attempt.started_at_s)
+        # The node's clock may be wrong, or have been set since the start.
+        ended_at_s = max(min(event.outcome.ended_at_s, event.at_s), attempt.started_at_s)
         attempt.outcome = outcome = replace(event.outcome, ended_at_s=ended_at_s)
         attempt.usage = event.usage
         pace = self._state.vacate(job, attempt)
@@ -190,5 +197,5 @@ class Lifecycle:
         return next((name for name in known if name not in fleet.lost), known[0])
 
 
-def needed(job: int, state: State) -> str:
+def _needed(job: int, state: State) -> str:
     return f"it needed job {job}, which {'failed' if state == 'failed' else f'was {state}'}"

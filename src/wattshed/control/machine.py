@@ -11,7 +11,7 @@ from wattshed.control.instructions import (
     Replan,
     Wake,
 )
-from wattshed.control.lifecycle import Lifecycle, needed
+from wattshed.control.lifecycle import Lifecycle
 from wattshed.control.reports import Reports
 from wattshed.control.sharing import Sharing
 from wattshed.control.state import QueueState
@@ -36,9 +36,11 @@ class Control:
         self._sharing = Sharing(self.state, self._steering, self._emit)
         self._life = Lifecycle(self.state, self._steering, self._sharing, self._emit)
         reports = Reports(self.state, self._life, self._steering, self._sharing, self._emit)
+        self._reports = reports
         self._handlers: dict[type[events.Event], Callable[[Any], None]] = {
             events.Configured: self._configured,
             events.Submitted: self._submitted,
+            events.Recovered: self._recovered,
             events.Cancelled: self._cancelled,
             events.Held: self._held,
             events.Released: self._released,
@@ -64,6 +66,15 @@ class Control:
         self._handlers[type(event)](event)
         return self._out
 
+    def needed_jobs(self) -> set[int]:
+        """Those whose states `Recovered` must bring."""
+        return {id for job in self.state.jobs.values() for id in job.after}
+
+    def _recovered(self, event: events.Recovered) -> None:
+        self._reports.drop_unknown_nodes(event.at_s)
+        self._life.cancel_doomed(list(self.state.jobs.values()), event.states, event.at_s)
+        self._emit(Replan())
+
     # What people do.
 
     def _configured(self, event: events.Configured) -> None:
@@ -75,12 +86,7 @@ class Control:
 
     def _submitted(self, event: events.Submitted) -> None:
         self._life.add(event.jobs)
-        for job in event.jobs:
-            failed = [id for id in job.after if event.ended.get(id, "done") != "done"]
-            if failed and not job.ended:
-                self._life.end(
-                    job, "cancelled", needed(failed[0], event.ended[failed[0]]), event.at_s
-                )
+        self._life.cancel_doomed(event.jobs, event.ended, event.at_s)
         self._note_arrival(event)
         self._emit(Replan())
 

@@ -77,7 +77,7 @@ class Reports:
 
     def node_overdue(self, event: events.NodeOverdue) -> None:
         for job in self._state.jobs_at(event.name) if event.name in self._state.fleet.lost else ():
-            if job.spec.restartable or job.attempts[-1].stopping == "cancel":
+            if _may_give_up(job):
                 self._life.write_off(job, event.name, f"{event.name} was out of reach", event.at_s)
 
     def node_left(self, event: events.NodeLeft) -> None:
@@ -92,6 +92,16 @@ class Reports:
         fleet.lost.discard(event.name)
         self._state.fleet_changed()
         self._emit(Replan())
+
+    def drop_unknown_nodes(self, at_s: float) -> None:
+        """A node that holds jobs and is no member has left, and nothing would ever end them."""
+        state = self._state
+        named = {share.node for pace in state.paces.values() for share in pace.attempt.live_shares}
+        named |= {hook.node for job in state.jobs.values() for hook in job.hooks}
+        unknown = sorted(named - state.fleet.nodes.keys())
+        state.fleet.lost.update(unknown)
+        for name in unknown:
+            self.node_left(events.NodeLeft(at_s, name))
 
     def started(self, event: events.Started) -> None:
         job = self._running(event.key, event.node)
@@ -136,3 +146,11 @@ class Reports:
         job = self._state.jobs.get(key.job)
         attempt = job.live_attempt if job and job.key == key else None
         return job if attempt and any(each.node == node for each in attempt.live_shares) else None
+
+
+def _may_give_up(job: Job) -> bool:
+    """Whether it is harmless that the job may still be running on a node that is out of reach."""
+    stopping = job.attempts[-1].stopping
+    # Its other parts have failed, and their devices stay idle until this one is accounted for.
+    has_failed_for_good = stopping == "peer" and job.retries_used >= job.spec.retries
+    return job.spec.restartable or stopping == "cancel" or has_failed_for_good

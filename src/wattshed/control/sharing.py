@@ -65,10 +65,8 @@ class Sharing:
         watch.observe(job.id, seen, may_pause=not (device and device.under_mps))
         self._follow(watch, sample.at_s)
         for id in watch.paces:
-            due = (
-                id == watch.paused and sample.at_s > self._renewed_at_s.get(id, 0) + _RENEW_PAUSE_S
-            )
-            if due or paused != watch.paused:
+            since_s = abs(sample.at_s - self._renewed_at_s.get(id, 0))  # A clock can be set back.
+            if (id == watch.paused and since_s > _RENEW_PAUSE_S) or paused != watch.paused:
                 self._announce(state.jobs[id], watch, sample.at_s)
         if watch.is_judged and not watch.taught:
             watch.taught = True

@@ -32,7 +32,7 @@ def note_usage(attempt: Attempt, node: str, usage: Usage) -> Usage:
 
 
 def note_outcome(attempt: Attempt, node: str, outcome: Outcome) -> Outcome | None:
-    """How the whole attempt ended, once its last part has: as the first part that failed."""
+    """How the whole attempt ended, once its last part has: as the part that brought it down."""
     if len(attempt.placement) == 1:
         return outcome
     if outcome.exit_code and not (outcome.stopped or outcome.detail or outcome.cause):
@@ -45,5 +45,14 @@ def note_outcome(attempt: Attempt, node: str, outcome: Outcome) -> Outcome | Non
     if attempt.live_shares:
         return None
     outcomes = [part.outcome for part in attempt.parts.values() if part.outcome]
-    decisive = next((each for each in outcomes if not each.succeeded), outcome)
+    decisive = min(outcomes, key=_remoteness)
     return replace(decisive, ended_at_s=max(each.ended_at_s for each in outcomes))
+
+
+def _remoteness(outcome: Outcome) -> int:
+    """When one part goes, the others crash, and word of them often comes first."""
+    if outcome.succeeded:
+        return 3
+    if outcome.stopped == "peer":
+        return 2
+    return 0 if outcome.stopped or outcome.cause else 1

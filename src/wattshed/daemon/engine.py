@@ -15,12 +15,12 @@ from wattshed.control.instructions import (
     Instruction,
     Replan,
     RunHook,
-    Save,
     Start,
     Stop,
     Wake,
 )
 from wattshed.control.machine import Control
+from wattshed.control.outbox import Outbox
 from wattshed.daemon.planner import Planner
 from wattshed.estimation.estimator import Estimator
 from wattshed.estimation.history import History
@@ -53,8 +53,7 @@ class Engine:
         # Why the last save failed. While it is set, nothing new starts.
         self.store_fault: str | None = None
         self.on_saved: Callable[[list[Job]], None] = lambda jobs: None
-        self._unsaved: dict[int, Job] = {}
-        self._behind_save: list[Instruction] = []
+        self._outbox = Outbox(self.state.jobs.values())
         self._flush_due = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -64,13 +63,14 @@ class Engine:
 
     @property
     def unsaved(self) -> Mapping[int, Job]:
-        return self._unsaved
+        return self._outbox.unsaved
 
     async def begin(self) -> None:
         self.configure(self.settings)
         drained = self.store.fact("drained", frozenset[str]) or frozenset()
         self.dispatch(events.Drained(time.time(), drained))
         await self.agent.join()
+        self.dispatch(events.Recovered(time.time(), self.store.states(self.control.needed_jobs())))
 
     def configure(self, settings: Settings) -> None:
         for node in self.nodes.values():
@@ -92,13 +92,11 @@ class Engine:
             logger.exception("a sample was dropped")  # An estimate is not worth a job.
             return
         for instruction in instructions:
-            if isinstance(instruction, Save):
-                self._unsaved[instruction.job.id] = instruction.job
-            elif isinstance(instruction, Replan) and self.store_fault is None:
+            if isinstance(instruction, Replan) and self.store_fault is None:
                 # A plan that is ready at once is saved with this change, in one transaction.
                 self.planner.request()
             else:
-                self._behind_save.append(instruction)
+                self._outbox.take(instruction)
         if instructions:
             self.planner.forget_forecast()
         if instructions and not self._flush_due:
@@ -110,22 +108,13 @@ class Engine:
         self._flush_due = False
         if self._closed:
             return
-        saved = self._save()
-        waiting, self._behind_save = self._behind_save, []
-        unstarted = set()
-        for instruction in waiting:
-            if saved or (
-                isinstance(instruction, Stop | Adjust) and instruction.key not in unstarted
-            ):
-                self._carry_out(instruction)
-            elif instruction not in self._behind_save[-1:]:
-                self._behind_save.append(instruction)
-                if isinstance(instruction, Start):
-                    unstarted.add(instruction.key)
+        self._save()
+        for instruction in self._outbox.release():
+            self._carry_out(instruction)
 
     def jobs(self, ids: list[int]) -> list[Job]:
         """The jobs as they stand, in the order of their ids, whether in memory or on disk."""
-        known = {id: job for id in ids if (job := self.state.jobs.get(id) or self._unsaved.get(id))}
+        known = {id: job for id in ids if (job := self.state.jobs.get(id) or self.unsaved.get(id))}
         known |= {job.id: job for job in self.store.jobs(set(ids) - known.keys())}
         return [known[id] for id in sorted(known)]
 
@@ -144,8 +133,8 @@ class Engine:
         self.planner.close()
         self.agent.close()
 
-    def _save(self) -> bool:
-        jobs = list(self._unsaved.values())
+    def _save(self) -> None:
+        jobs = list(self.unsaved.values())
         try:
             if jobs:
                 self.store.save(jobs)
@@ -155,9 +144,8 @@ class Engine:
             self.store_fault = str(error)
         else:
             self.store_fault = None
-            self._unsaved.clear()
+            self._outbox.note_saved()
         self.on_saved(jobs)
-        return self.store_fault is None
 
     def _carry_out(self, instruction: Instruction) -> None:
         match instruction:

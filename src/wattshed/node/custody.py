@@ -21,7 +21,7 @@ from wattshed.model.text import unpack
 from wattshed.node.channel import Channel
 from wattshed.node.command import environment_of
 from wattshed.node.folder import AttemptFolder
-from wattshed.node.messages import Claim, Command, ExitRecord, Order
+from wattshed.node.messages import Claim, Command, ExitRecord, Halt, Order
 from wattshed.node.ports import reserve_port
 from wattshed.node.supervisor import Supervisor
 from wattshed.node.termination import Termination
@@ -46,7 +46,8 @@ def take_charge(folder: AttemptFolder, connection: socket.socket) -> None:
     elif isinstance(first, Order):
         record = _run(folder, first, channel, early)
     else:
-        record = ExitRecord(Outcome(time.time(), cause="lost", detail="it never started"))
+        reason = first.reason if isinstance(first, Halt) else None
+        record = ExitRecord(Outcome(time.time(), None, None, reason, "lost", "it never started"))
     _record(folder, record)
     connection.close()  # The agent need not wait for the disk.
     folder.sync_exit_record()
