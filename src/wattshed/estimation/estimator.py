@@ -33,6 +33,8 @@ class Estimator:
         self._types: set[str] = set()
         self._fitted: tuple[Factors, Factors] | None = None
         self._curves: dict[str, dict[Hashable, dict[str, Curve]]] = {}
+        # Every job of a sweep is estimated again whenever one of them ends.
+        self._sizes: dict[Hashable, tuple[float, float, Basis, str] | None] = {}
 
     def add_file(self, command: tuple[str, ...], directory: str, profile: Profile) -> None:
         self._files[command_key(command, directory)] = profile
@@ -45,6 +47,7 @@ class Estimator:
             self._curves.clear()
         self.history.record(job, key, twin_of(job), lesson)
         self._curves.pop(key, None)
+        self._sizes.clear()
         self.unsaved = True
 
     def add_pairs(self, speeds: Mapping[PairKey, float]) -> None:
@@ -87,8 +90,11 @@ class Estimator:
         family = self.history.families.get(key) or Family()
         twin = self.history.twins.get(twin_of(job), {})
         speeds, _ = self._factors(devices)
-        sized = _size(job, family, twin, speeds, next(iter(devices)))
-        if sized is None:
+        reference = next(iter(devices))
+        alike = key, tuple(twin.items()), job.needs.gpus, spec.expect_s, reference, speeds
+        if alike not in self._sizes:
+            self._sizes[alike] = _size(job, family, twin, speeds, reference)
+        if (sized := self._sizes[alike]) is None:
             return None
         work, sigma, basis, sure_on = sized
         shape = (
