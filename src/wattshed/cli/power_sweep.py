@@ -213,7 +213,10 @@ def _finish(
     outputs.write_results(folder, results)
     note(f"Wrote {os.path.join(folder, outputs.REPORT)}, with results.json and results.csv.")
     try:
-        if results.complete and outputs.save_profile(folder, results, home):
+        saved = results.complete and outputs.save_profile(folder, results, home)
+        if saved and outputs.is_own_queue(home):
             note("The queue now has this command's profile, for jobs from this directory.")
+        elif saved:
+            note(f"To have the queue use it, submit with: --profile {saved}")
     except (WattshedError, OSError) as error:
         warn(f"the queue did not get this command's profile: {error}")

@@ -53,7 +53,7 @@ class Lines:
                 del self._lines[line]
 
     def fronts(self, depth: int, most: int) -> Iterator[int]:
-        """Up to `depth` of each line. Past `most` in all, users and then their lines divide that."""
+        """Up to `depth` of each line. Past `most` in all, users and their lines divide that."""
         by_user: dict[str, list[list[Place]]] = {}
         for line, places in self._lines.items():
             by_user.setdefault(line[0], []).append(places[:depth])

@@ -74,6 +74,10 @@ def read_runs(folder: str, sweep: Sweep) -> dict[Key, Run]:
             first, *lines = file.read().splitlines() or [b""]
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    if _is_newer(first):
+        raise BadInputError(
+            f"{folder} holds a sweep of a newer wattshed. Upgrade to go on with it."
+        )
     if not _is_of(first, sweep):
         raise BadInputError(
             f"{folder} holds a different sweep. Give --out another folder, or add --restart to "
@@ -97,6 +101,10 @@ def default_folder(sweep: Sweep, repeats: int) -> str:
     stem = f"sweep-{hashlib.sha256(msgspec.json.encode(sweep)).hexdigest()[:6]}"
     folders = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     return next(one for one in folders if missing_runs(sweep, read_runs(one, sweep), repeats))
+
+
+def _is_newer(line: bytes) -> bool:
+    return FORMAT[:-1].encode() in line[:100] and f'"{FORMAT}"'.encode() not in line[:100]
 
 
 def _is_of(line: bytes, sweep: Sweep) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from wattshed.cluster.membership import head_socket
 from wattshed.config.home import Home
 from wattshed.config.profile_file import read_profile, write_profile
 from wattshed.host.files import write_atomically
@@ -32,7 +33,10 @@ def write_results(folder: str, results: Results) -> None:
 
 
 def save_profile(folder: str, results: Results, home: Home) -> str | None:
-    """Give the queue this command's curve, beside those from sweeps on other types of device."""
+    """Write this command's curve, beside those from sweeps on other types of device.
+
+    Returns the file to give `submit --profile`. Where `is_own_queue`, the queue gets it unasked.
+    """
     sweep = results.sweep
     curve = _curve(results) if sweep.command and len(sweep.gpus) <= 1 else None
     if curve is None:
@@ -44,10 +48,18 @@ def save_profile(folder: str, results: Results, home: Home) -> str | None:
         curves = read_profile(path).profile.curves
     curves[sweep.gpus[0].name if sweep.gpus else CPU_TYPE] = curve
     measured = profile.Profile(curves, basis="measured")
-    write_profile(os.path.join(folder, "profile.json"), measured, sweep.command, sweep.directory)
-    home.create()
-    write_profile(path, measured, sweep.command, sweep.directory)
-    return path
+    write_profile(
+        own := os.path.join(folder, "profile.json"), measured, sweep.command, sweep.directory
+    )
+    if is_own_queue(home):
+        home.create()
+        write_profile(path, measured, sweep.command, sweep.directory)
+    return own
+
+
+def is_own_queue(home: Home) -> bool:
+    """Whether the daemon that plans reads this home's profiles, and they are ours to write."""
+    return not home.system and not os.path.exists(head_socket(home))
 
 
 def _curve(results: Results) -> profile.Curve | None:
