@@ -1,7 +1,7 @@
 """`wattshed load`'s percentiles beside those of MLPerf LoadGen's Server scenario, on one server.
 
     pip install mlcommons-loadgen
-    python -m benchmarks.serving.against_loadgen [--rounds 5] [--seconds 10]
+    python -m benchmarks.serving.against_loadgen [--rounds 10] [--seconds 5]
 
 LoadGen has no network client, so it gets a plain one here that shares no code with the generator.
 The two take turns, each round with new arrivals, and the median of the rounds is shown. The first
@@ -122,8 +122,8 @@ def spread(times_s: tuple[float, ...]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--seconds", type=int, default=5)
     given = parser.parse_args()
     queue = f"a queue of {SERVICE_MS} ms a request"
     rows = [[queue, str(QUEUE_RATE), "calculated", *map(format_latency, ideal_queue())]]
