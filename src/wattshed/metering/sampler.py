@@ -15,7 +15,7 @@ from wattshed.model.readings import GpuReading, Reading
 # Most cards refresh their power reading ten times a second, and average it over one.
 _INTEGRATING_PERIOD_S = 0.2
 _MIN_PERIOD_S = 0.05
-# Reading the counter of a Hopper card takes 4 ms of CPU time, and reading its power 0.1 ms.
+# Reading the counter of a Hopper card takes 5 ms of CPU time, over ten times what its power does.
 _COUNTING_PERIOD_S = 1.0
 _FIND_ZONES_EVERY_S = 60.0
 
