@@ -45,7 +45,9 @@ def lines_of(text: str) -> list[str]:
     return text.translate(_INVISIBLE | _SPACES).split("\n")
 
 
-def find_sheet(lines: list[str], is_header: Callable[[list[str]], bool]) -> Sheet | None:
+def find_sheet(
+    lines: list[str], is_header: Callable[[list[str]], bool], most_rows: int | None = None
+) -> Sheet | None:
     """The table under the first line that `is_header` accepts. Titles may stand above it."""
     for index, line in enumerate(islice(lines, _HEADER_WITHIN_LINES)):
         for delimiter in _likely_delimiters(line):
@@ -54,6 +56,8 @@ def find_sheet(lines: list[str], is_header: Callable[[list[str]], bool]) -> Shee
                 with located(f"row {index + 1}"):
                     _check_width(sum(map(bool, cells)))
                 body = lines[index + 1 :]
+                if most_rows is not None and len(body) - body.count("") > most_rows:
+                    raise BadInputError(f"it has more rows than the limit of {most_rows:,}.")
                 rows = _rows(body, index + 2, delimiter, line)
                 keys = _keys(cells)
                 # Joined exports repeat the header.

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from wattshed.config.home import MAX_REQUEST_BYTES
 from wattshed.control import events
 from wattshed.control.admission import find_devices
 from wattshed.daemon import requests
@@ -61,6 +62,7 @@ def edit(call: Call, request: requests.Edit) -> object:
     if not request.fields:
         raise BadInputError("say what to change, as in: wattshed edit 12 --deadline 18:00")
     jobs = _in_states(call, request, ("queued", "held", "running", "paused"), "edited")
+    _check_bulk(request.fields, len(jobs))
     specs = {job.id: _edited(call, job, request.fields) for job in jobs}
     views = _apply(call, events.Edited(time.time(), specs), specs)
     if not request.fields.keys().isdisjoint({"deadline_s", "expect_s", "priority"}):
@@ -72,6 +74,7 @@ def retry(call: Call, request: requests.Retry) -> object:
     require_room(call)
     # A job that succeeded runs again only when it is named by itself, never as one of a sweep.
     named = select_permitted(call, request, "retry it")
+    _check_bulk(request.fields, len(named))
     states = ("failed", "cancelled", "lost", *(["done"] if len(named) == 1 else []))
     jobs = [
         _revived(call, job, request.fields) for job in _in_states(call, request, states, "retried")
@@ -136,6 +139,15 @@ def _standing(jobs: list[Job]) -> str:
         if len(jobs) == 1
         else f"all {counted(len(jobs), 'job')} are {states}"
     )
+
+
+def _check_bulk(fields: Mapping[str, Any], jobs: int) -> None:
+    """Each job stores its own copy of a profile or a command."""
+    if len(repr(fields)) * jobs > MAX_REQUEST_BYTES:
+        raise BadInputError(
+            f"for {counted(jobs, 'job')}, that is more than the limit of "
+            f"{MAX_REQUEST_BYTES >> 20} MiB. Change fewer at once."
+        )
 
 
 def _edited(call: Call, job: Job, fields: Mapping[str, Any]) -> tuple[JobSpec, Needs]:

@@ -1,6 +1,7 @@
 """Which jobs "12", "12-40", "sweep" and "@" mean."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
 from wattshed.daemon.call import Call
@@ -9,6 +10,8 @@ from wattshed.model.errors import BadInputError, WattshedError, suggestion
 from wattshed.model.job import Job
 from wattshed.model.text import counted, quoted
 from wattshed.store.database import Store
+
+_SPAN = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
 def select(call: Call, selection: Selection) -> list[Job]:
@@ -49,7 +52,20 @@ def select_one(call: Call, selection: Selection) -> Job:
 
 
 def resolve(store: Store, user: str, words: Iterable[str]) -> list[int]:
-    return sorted({id for word in set(words) for id in _ids(store, user, word.strip())})
+    matches = {word: _SPAN.fullmatch(word) for word in map(str.strip, words)}
+    named = {id for word, span in matches.items() if not span for id in _ids(store, user, word)}
+    return sorted(named.union(_ids_in_spans(store, filter(None, matches.values()))))
+
+
+def _ids_in_spans(store: Store, spans: Iterable[re.Match[str]]) -> list[int]:
+    """Each id is looked up once, however much the ranges overlap."""
+    ids: list[int] = []
+    for first, last, word in sorted((int(s[1]), int(s[2] or s[1]), s[0]) for s in spans):
+        ids += store.ids_between(max(first, ids[-1] + 1) if ids else first, last)
+        if bisect_left(ids, first) >= bisect_right(ids, last):
+            pruned = " It has been pruned." if 0 < first == last < store.next_id() else ""
+            raise BadInputError(f"there is no job {'in the range ' * ('-' in word)}{word}.{pruned}")
+    return ids
 
 
 def _ids(store: Store, user: str, word: str) -> list[int]:
@@ -57,12 +73,6 @@ def _ids(store: Store, user: str, word: str) -> list[int]:
         if latest := store.ids_of_user(user)[-1:]:
             return latest
         raise BadInputError("there is no latest job: you have none in the queue.")
-    if span := re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word):
-        first, last = int(span[1]), int(span[2] or span[1])
-        if ids := store.ids_between(first, last):
-            return ids
-        pruned = " It has been pruned." if 0 < first == last < store.next_id() else ""
-        raise BadInputError(f"there is no job {'in the range ' if span[2] else ''}{word}.{pruned}")
     owners = store.ids_in_group(word)
     if user in owners or len(owners) == 1:
         return owners.get(user) or owners.popitem()[1]

@@ -176,7 +176,7 @@ def _link(call: Call, made: list[tuple[Batch, list[Job]]]) -> None:
 
     def ids_of(words: Sequence[str], own: set[int]) -> tuple[int, ...]:
         queued = resolve(call.engine.store, call.user, (w for w in words if w not in named))
-        ids = {id for word in words for id in named.get(word, ())}.union(queued) - own
+        ids = {id for word in set(words) for id in named.get(word, ())}.union(queued) - own
         if words and not ids:
             raise BadInputError("a job cannot wait for itself.")
         return tuple(sorted(ids))

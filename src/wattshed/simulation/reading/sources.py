@@ -60,7 +60,7 @@ def _read_file(text: str, order: ClusterOrder, period: Period) -> Trace:
     lines = lines_of(text)
     if sheet := find_sheet(lines, is_sacct_header) or headless_sheet(lines):
         return read_sacct(sheet, order, period)
-    if sheet := find_sheet(lines, is_table_header):
+    if sheet := find_sheet(lines, is_table_header, MAX_JOBS):
         return read_table(sheet, order)
     raise BadInputError(
         "it is not a JSON workload or an sacct export, and no row is the header of a table, "

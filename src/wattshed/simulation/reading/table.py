@@ -16,7 +16,7 @@ from wattshed.model.workload import WorkloadJob
 from wattshed.simulation.reading.cluster import ClusterOrder
 from wattshed.simulation.reading.columns import Column, read_columns
 from wattshed.simulation.reading.equipment import assume_cluster
-from wattshed.simulation.reading.trace import MAX_JOBS, Curves, Trace, check_count
+from wattshed.simulation.reading.trace import Curves, Trace
 
 T = TypeVar("T")
 _BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "none", "null", "oom"})
@@ -29,7 +29,6 @@ _SERIAL_DAYS = (42_005, 54_789)
 
 def read_table(sheet: Sheet, order: ClusterOrder) -> Trace:
     table = _Table(sheet, order)
-    check_count(len(table.rows), "jobs", MAX_JOBS)
     trace = Trace(types=list(table.columns.times))
     for row in table.rows:
         with located(table.place_of(row)):
