@@ -116,6 +116,20 @@ def test_a_service_yields_only_to_one_that_it_would_not_stop_in_turn(claims, sto
     assert first.attempts[-1].stopping == stopping
 
 
+def test_two_jobs_with_deadlines_do_not_stop_each_other_in_turn():
+    bench = Bench(node("V100"))
+    options = {"restartable": True, "expect_s": 10.0, "grace_s": 300.0}
+    first = bench.submit(deadline_s=bench.now_s + 100, **options)
+    second = bench.submit(deadline_s=bench.now_s + 200, **options)
+    bench.now_s += 20  # The first overruns.
+    bench.tell(events.Woken(bench.now_s))
+    assert first.attempts[-1].stopping == "preempt"
+    bench.exit(first, 143, stopped="preempt")
+    bench.now_s += 20
+    bench.tell(events.Woken(bench.now_s))
+    assert (first.state, second.state, second.attempts[-1].stopping) == ("queued", "running", None)
+
+
 def test_a_cap_on_a_group_is_its_owners_alone():
     bench = shared(4)
     for user in ("ada", "ada", "bob", "bob"):

@@ -117,6 +117,9 @@ class Plan(Struct, frozen=True):
     pressure: Mapping[str, float] = {}
     # That of the snapshot which the choices were made for.
     revision: int = -1
+    # Jobs for which others were stopped. They go first, and then yield to no other's deadline:
+    # otherwise two jobs can stop each other over and over.
+    rescued: tuple[int, ...] = ()
 
     @property
     def starts(self) -> list[Slot]:

@@ -87,6 +87,7 @@ class Dispatch:
             {job: end_s for job, end_s in self._promises_s.items() if job in waiting},
             pressure,
             revision,
+            tuple(sorted(preemption.rescued)),
         )
 
     def _in_order(self) -> list[Demand]:
@@ -97,7 +98,9 @@ class Dispatch:
         known = shortest_first([demand for demand in rest if demand.profile])
         chosen = map(self._demands.__getitem__, self._choices)
         ordered = interleave(interleave(chosen, known, self._now_s), unknown, self._now_s)
-        return self._turns.in_turn(sorted(ordered, key=lambda demand: not demand.service))
+        in_turn = self._turns.in_turn(sorted(ordered, key=lambda demand: not demand.service))
+        rescued = set(self._snapshot.previous.rescued)
+        return sorted(in_turn, key=lambda each: each.job not in rescued) if rescued else in_turn
 
     def _place(self, demand: Demand) -> None:
         planned = self._planned(demand)

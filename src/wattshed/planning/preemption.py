@@ -1,6 +1,7 @@
 """Stopping restartable jobs to save another's deadline, or to make room for a service."""
 
 from collections.abc import Mapping
+from itertools import chain
 
 from wattshed.model.cluster import Site, has_room
 from wattshed.model.plan import UNKNOWN_S, Demand, Holding, Snapshot
@@ -18,6 +19,9 @@ class Preemption:
         self, snapshot: Snapshot, ends_s: Mapping[int, float], idle: set[str], turns: Turns
     ) -> None:
         self.jobs: list[int] = []
+        demands = chain(snapshot.waiting, (each.demand for each in snapshot.running))
+        earlier = set(snapshot.previous.rescued)
+        self.rescued = {each.job for each in demands if each.job in earlier} if earlier else set()
         self.review_at_s: list[float] = []
         self._snapshot = snapshot
         self._turns = turns
@@ -52,7 +56,7 @@ class Preemption:
         if options:
             victims, site = min(options, key=lambda option: len(option[0]))
             self._free -= set([each for each in site.devices if each in self._free][:count])
-            self._stop(victims)
+            self._stop(victims, demand)
 
     def _rescue(self, demand: Demand, end_s: float) -> None:
         now_s = self._snapshot.now_s
@@ -77,10 +81,12 @@ class Preemption:
                 self.review_at_s.append(stop_at_s)
                 return
         self._free -= set(site.devices)
-        self._stop(victims)
+        self._stop(victims, demand)
 
-    def _stop(self, victims: list[Holding]) -> None:
+    def _stop(self, victims: list[Holding], to: Demand) -> None:
         for victim in victims:
+            self.rescued.add(to.job)
+            self.rescued.discard(victim.demand.job)
             self._turns.note_displaced(victim)
             self._victims.remove(victim)
             self.jobs.append(victim.demand.job)
@@ -108,6 +114,8 @@ class Preemption:
     def _can_yield(self, holding: Holding, to: Demand, for_s: float) -> bool:
         # A service that was stopped would take its devices back at once, and so on for ever.
         if holding.demand.service and not (to.service and holding.demand.priority < to.priority):
+            return False
+        if holding.demand.job in self.rescued and not to.service:
             return False
         deadline_s = holding.demand.deadline_s
         end_s = expected_end_s(holding, self._snapshot.now_s)
