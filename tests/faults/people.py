@@ -1,0 +1,209 @@
+"""What users do, after `daemon/{submission,changes}.py`. Admission is the real one."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from tests.faults.attempts import SPEEDS, Program
+from wattshed.control import events
+from wattshed.control.snapshots import take_snapshot
+from wattshed.daemon.submission import check_spec, needs_of
+from wattshed.model.errors import BadInputError
+from wattshed.model.job import Job, JobSpec
+from wattshed.model.profile import Curve, Point, Profile
+from wattshed.model.users import Quota, Quotas
+from wattshed.planning.greedy import greedy_plan
+from wattshed.store.database import StoreError
+
+USERS = ("ada", "bob", "cyd")
+_TRAITS = (
+    *("restartable", "retries", "hook", "deadline", "priority", "time_limit", "estimate", "wild"),
+    *("profile", "after", "after_any", "grid", "service", "share", "trial", "spanning", "wide"),
+    *("pinned", "cpu", "failing", "memory"),
+)
+_REQUESTS = ("cancel", "hold", "release", "edit", "retry", "drain", "configure", "look")
+
+
+class People:
+    """Each seed has its own few traits and requests, often, rather than a little of everything."""
+
+    def __init__(self, world):
+        self._world, self._chance = world, world.chance
+        traits = self._chance.sample(_TRAITS, self._chance.randint(3, 10))
+        self._rates = {each: self._chance.choice([0.25, 0.5, 0.8]) for each in traits}
+        self.requests = self._chance.sample(_REQUESTS, self._chance.randint(1, 5))
+
+    def ask(self, request):
+        if daemon := self._world.daemon:
+            with suppress(BadInputError, StoreError):
+                getattr(self, f"_{request}")(daemon)
+                self._world.seen[request] += 1
+
+    def tidy_up(self):
+        """End what would rightly wait for ever. Nothing else is asked, so no plan is prompted."""
+        daemon = self._world.daemon
+        state, jobs = daemon.state, daemon.state.unended(daemon.state.jobs)
+        if state.fleet.drained:
+            self._set_drained(daemon, frozenset())
+        if held := tuple(job.id for job in jobs if job.state == "held"):
+            daemon.tell(events.Released(0, held))
+        if endless := [job for job in jobs if job.spec.service or not _could_run(state, job)]:
+            self._cancel(daemon, endless)
+
+    def quotas(self):
+        chance = self._chance
+        own = {u: Quota(chance.choice([1, 3]), chance.choice([None, 1, 2, 4])) for u in USERS}
+        return Quotas(Quota(), own)
+
+    def _submit(self, daemon):
+        chance, store = self._chance, daemon.store
+        traits = [each for each, rate in self._rates.items() if chance.random() < rate]
+        user, first = chance.choice(USERS), store.next_id()
+        work_s = chance.choice([2, 25, 60, 140, 250]) * chance.uniform(0.7, 1.3)
+        spec = check_spec(self._spec(traits, work_s, first))
+        needs, earlier = needs_of(daemon, spec, user), range(max(first - 4, 1), first)
+        links = {
+            name: (chance.choice(earlier),)
+            for name in ("after", "after_any")
+            if name in traits and earlier
+        }
+        jobs = [
+            Job(id, spec, needs, user, daemon.host.clock_s, origin=daemon.host.name, **links)
+            for id in range(first, first + (chance.randint(2, 4) if "grid" in traits else 1))
+        ]
+        for job in jobs:
+            self._world.programs[job.id] = Program(
+                1e9 if spec.service else work_s,
+                shows_progress=chance.random() < 0.7,
+                failure_rate=0.7 if "failing" in traits else 0.05,
+                speed_beside_another=chance.choice([0.3, 0.6, 0.9]),
+            )
+        _require_room(daemon)
+        store.add(str(first), jobs, {})
+        self._enqueue(daemon, jobs)
+
+    def _spec(self, traits, work_s, id):
+        chance = self._chance
+        wild = 10 ** chance.uniform(-5, 5) if "wild" in traits else 1.0
+        options = {
+            "restartable": {"restartable": True},
+            "retries": {"retries": 2},
+            "hook": {"on_end": "true"},
+            "deadline": self._deadline(work_s),
+            "priority": {"priority": chance.randint(-2, 2)},
+            "time_limit": {"time_limit_s": 40.0},
+            "estimate": {"expect_s": work_s},
+            "wild": {"expect_s": work_s * wild},
+            "profile": {"profile": Profile(_CURVES, work_s * wild)},
+            "grid": {"group": f"grid-{id % 2}", "max_running": chance.randint(1, 2)},
+            "service": {"service": True},
+            "share": {"share": True, "gpu_mem_bytes": 2 << 30},
+            "trial": {"trial": True},
+            "spanning": {"nodes": min(len(self._world.hosts), chance.choice([2, 2, 3]))},
+            "wide": {"gpus": 2, "same_type": chance.random() < 0.5},
+            "pinned": {"node": chance.choice(list(self._world.hosts))},
+            "cpu": {"gpus": 0, "cpus": chance.randint(1, 2)},
+            "memory": {"mem_bytes": 40 << 30},
+        }
+        fields = {key: value for each in traits for key, value in options.get(each, {}).items()}
+        if fields.get("gpus") == 0:
+            fields |= {"profile": None, "gpu_mem_bytes": None}
+        return JobSpec((f"program{chance.randint(1, 3)}",), "/", f"job{id}", **fields)
+
+    def _deadline(self, work_s):
+        return {"deadline_s": self._world.head.clock_s + work_s * self._chance.uniform(0.5, 4)}
+
+    def _enqueue(self, daemon, jobs):
+        daemon.step()
+        awaited = {id for job in jobs for id in job.after} - {job.id for job in jobs}
+        states = daemon.store.states(awaited).items()
+        ended = {id: state for id, state in states if state in ("failed", "cancelled", "lost")}
+        daemon.tell(events.Submitted(0, tuple(jobs), ended))
+        self._world.watch.acknowledged.update(job.id for job in jobs)
+
+    def _some(self, jobs):
+        return self._chance.sample(jobs, min(len(jobs), self._chance.randint(1, 2)))
+
+    def _unended(self, daemon):
+        return self._some(daemon.state.unended(daemon.state.jobs))
+
+    def _cancel(self, daemon, jobs=None):
+        jobs = jobs or self._unended(daemon)
+        _apply(daemon, events.Cancelled(0, tuple(sorted(job.id for job in jobs))))
+        if not daemon.store_fault:
+            self._world.watch.cancelled |= {job.id: len(job.attempts) for job in jobs}
+
+    def _hold(self, daemon):
+        _apply(daemon, events.Held(0, tuple(job.id for job in self._unended(daemon))))
+
+    def _release(self, daemon):
+        _apply(daemon, events.Released(0, tuple(daemon.state.jobs)))
+
+    def _edit(self, daemon):
+        specs = {}
+        for job in self._unended(daemon):
+            edits = [self._deadline(40.0), {"priority": 5}, {"time_limit_s": 30.0}]
+            edits += [{"restartable": not job.spec.restartable}, {"on_end": "true"}]
+            edits += [] if job.live_attempt else [{"gpus": 1}, {"node": None}, {"share": False}]
+            spec = check_spec(replace(job.spec, **self._chance.choice(edits)))
+            needs = job.needs if job.live_attempt else needs_of(daemon, spec, job.user)
+            specs[job.id] = spec, needs
+        _apply(daemon, events.Edited(0, specs))
+
+    def _retry(self, daemon):
+        _require_room(daemon)
+        stored = daemon.store.jobs(range(1, daemon.store.next_id()))
+        ended = self._some([daemon.state.jobs.get(job.id, job) for job in stored if job.ended])
+        fresh = {"reason": None, "ended_at_s": None, "retries_used": 0, "left": 1.0}
+        jobs = [replace(job, state="queued", **fresh) for job in sorted(ended, key=lambda j: j.id)]
+        daemon.store.save(jobs)
+        for job in jobs:
+            self._world.watch.cancelled.pop(job.id, None)
+        self._enqueue(daemon, jobs)
+
+    def _drain(self, daemon):
+        names = [*daemon.state.cluster.nodes, *daemon.state.cluster.devices]
+        self._set_drained(daemon, frozenset(self._some(names)[1:]))
+
+    def _set_drained(self, daemon, names):
+        daemon.store.save((), {"drained": sorted(names)})
+        daemon.tell(events.Drained(0, names))
+
+    def _configure(self, daemon):
+        world = self._world
+        world.settings = replace(world.settings, quotas=world.settings.quotas and self.quotas())
+        daemon.tell(world.settings)
+        host = self._chance.choice(list(world.hosts.values()))
+        host.budget_w = self._chance.choice([None, 200.0, 420.0])
+        host.publish()
+
+    def _look(self, daemon):
+        greedy_plan(take_snapshot(daemon.state, daemon.host.clock_s, forecast=True))
+        daemon.save_history()
+
+
+def _require_room(daemon):
+    daemon.flush()
+    if daemon.store_fault:
+        raise StoreError("the disk is full")
+
+
+def _apply(daemon, event):
+    daemon.tell(event)
+    daemon.flush()
+
+
+def _could_run(state, job):
+    """Its node may have left, or its owner's quota been lowered."""
+    quotas = state.fair_share.quotas
+    most = quotas and quotas.of(job.user).max_gpus
+    within_quota = not most or job.needs.gpus * job.needs.nodes <= most
+    return within_quota and state.cluster.sites_for(job.needs)
+
+
+_CURVES = {
+    type: Curve(
+        tuple(Point(speed * share, w, 0.9 * w) for w, share in ((250, 1), (175, 0.97), (125, 0.7)))
+    )
+    for type, speed in SPEEDS.items()
+}

@@ -1,0 +1,88 @@
+"""Each invariant catches a bug that is planted in the product's own code."""
+
+from operator import attrgetter
+
+import pytest
+
+from tests.faults.invariants import (
+    BLAME,
+    DEVICES,
+    DRAINS,
+    KEPT,
+    KNOBS,
+    LIMITS,
+    ONCE,
+    ORDER,
+    RESTORED,
+    SETTLES,
+    STATUS,
+    Broken,
+)
+from tests.faults.world import World
+from wattshed.control import spanning
+from wattshed.control.fleet import Fleet
+from wattshed.control.instructions import Forget, Replan
+from wattshed.control.lifecycle import Lifecycle
+from wattshed.control.machine import Control
+from wattshed.control.outbox import Outbox
+from wattshed.hardware.knobs.holding import Holding
+from wattshed.model.job import AttemptKey, Job
+from wattshed.model.users import Quotas
+from wattshed.node.capping import Cap
+from wattshed.planning.preemption import Preemption
+from wattshed.store.database import Store
+
+
+def forget_at_once(self, instruction, unstarted, real=Outbox._needs_no_save):
+    return isinstance(instruction, Forget) or real(self, instruction, unstarted)
+
+
+def load_only_started_jobs(self):
+    return self._jobs("live = 1 AND state != 'queued' ORDER BY id")
+
+
+def keep_the_lease_in_memory(self, lease):
+    self._lease = lease
+
+
+def overlook_stale_attempts(self, device):
+    return "unreachable" if device.node in self.lost else device.obstacle
+
+
+def never_plan_for_one_job(self, instruction):
+    if instruction != Replan() or len(self.state.jobs) > 1:
+        self._out.append(instruction)
+
+
+def doing_nothing(*arguments):
+    return None
+
+
+BUGS = {
+    "queued jobs are not loaded": (KEPT, Store, "live_jobs", load_only_started_jobs),
+    "a retry keeps its number": (ONCE, Job, "key", property(lambda job: AttemptKey(job.id, 1))),
+    "a record goes before it is saved": (STATUS, Outbox, "_needs_no_save", forget_at_once),
+    "stale attempts are not waited for": (DEVICES, Fleet, "obstacle", overlook_stale_attempts),
+    "a lease is not written": (KNOBS, Holding, "_record", keep_the_lease_in_memory),
+    "the last job gets no plan": (DRAINS, Control, "_emit", never_plan_for_one_job),
+    "a limit outlasts its job": (RESTORED, Cap, "release", doing_nothing),
+    "a failed prerequisite is missed": (ORDER, Lifecycle, "cancel_doomed", doing_nothing),
+    "the first part to fail is blamed": (BLAME, spanning, "_remoteness", attrgetter("succeeded")),
+    "anything yields": (SETTLES, Preemption, "_can_yield", lambda *arguments: True),
+    "everyone gets the default quota": (LIMITS, Quotas, "of", lambda self, user: self.default),
+}
+
+
+def broken_by(seed):
+    try:
+        World(seed).run()
+    except Broken as error:
+        return error.invariant
+    return None
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_breaks_its_invariant(bug, monkeypatch):
+    invariant, *place = BUGS[bug]
+    monkeypatch.setattr(*place)
+    assert invariant in map(broken_by, range(2000))
