@@ -1,4 +1,4 @@
-"""Every figure in docs/model-card.md: errors on held-out families, ranges, the calculator, speed.
+"""The published figures: errors on held-out families, ranges, the calculator, speed.
 
     python -m benchmarks.predict [--only accuracy|calculator|speed]
 

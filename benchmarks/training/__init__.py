@@ -1,1 +1,1 @@
-"""The figures of docs/train.md: `throughput` beside a plain loop, and time to `accuracy`."""
+"""The published figures: `throughput` beside a plain loop, and time to `accuracy`."""
