@@ -140,6 +140,8 @@ def test_another_spelling_means_the_same(read, kind, old, new):
         ("settings", "goal", "a." * 100_000 + "goal", "nested too deeply"),
         ("jobs", '"~"', '"C:\\data"', "backslashes in single quotes"),
         ("jobs", '"~"', '"~a\\u0000"', "directory: .* holds a NUL"),
+        ("jobs", '"~"', '"~zoë"', "is not a directory"),
+        ("jobs", "retries = 2", 'output = "~zoë/log"', "output: the folder .* does not exist"),
         ("jobs", "retries = 2", 'profile = "\\u0000"', "profile: .* holds a NUL"),
         ("jobs", "retries = 2", "retries = 1001", "between 0 and 1,000"),
         (
@@ -160,7 +162,7 @@ def test_another_spelling_means_the_same(read, kind, old, new):
             "more than the limit",
         ),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_a_slip_is_named(read, kind, old, new, message):
     reader, clean = CLEAN[kind]

@@ -108,7 +108,7 @@ def read_variables(given: object) -> dict[str, str]:
 
 
 def read_output(output: str, directory: bytes) -> str:
-    path = os.path.normpath(os.path.join(directory, os.path.expanduser(unpack(output))))
+    path = os.path.normpath(os.path.join(directory, expanded(unpack(output))))
     folder = os.path.dirname(path)
     if os.path.isdir(path):
         raise BadInputError(f"{quoted(os.fsdecode(path))} is a folder. Name a file in it.")
@@ -117,6 +117,11 @@ def read_output(output: str, directory: bytes) -> str:
     if not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise BadInputError(f"you may not write {quoted(os.fsdecode(path))}.")
     return packed(path)
+
+
+def expanded(path: bytes) -> bytes:
+    """Given bytes, `expanduser` fails on a user's name that is not ASCII."""
+    return os.fsencode(os.path.expanduser(os.fsdecode(path)))
 
 
 def _plain(value: object) -> object:
@@ -145,7 +150,7 @@ def _read_command(command: object) -> list[str]:
 def _read_directory(given: object) -> bytes:
     try:
         chosen = os.getcwdb() if given is None else unpack(packed(given))
-        directory = os.path.abspath(os.path.expanduser(chosen))
+        directory = os.path.abspath(expanded(chosen))
     except FileNotFoundError:
         raise BadInputError("the current directory no longer exists.") from None
     if not os.path.isdir(directory):

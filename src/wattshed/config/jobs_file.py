@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from wattshed.config.drafts import Bulk, Drafter
+from wattshed.config.drafts import Bulk, Drafter, expanded
 from wattshed.config.grid import MAX_JOBS
 from wattshed.config.options import Fields, packed, read_options
 from wattshed.config.text_files import read_toml
@@ -69,6 +69,6 @@ def _merged(defaults: dict[str, Any], table: dict[str, Any], folder: str) -> dic
         options["env"] = defaults["env"] | table["env"]
     if isinstance(options.get("directory"), str):
         with located("directory"):
-            directory = os.path.expanduser(unpack(packed(options["directory"])))
+            directory = expanded(unpack(packed(options["directory"])))
         options["directory"] = os.path.join(os.fsencode(folder), directory)
     return options
