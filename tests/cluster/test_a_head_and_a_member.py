@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from urllib.request import urlopen
 
@@ -15,7 +16,9 @@ from tests.serve import replica
 from tests.standin.cable import Cable, enrol, path_without_ray
 from tests.standin.nvml import A100
 from tests.standin.waiting import eventually, is_alive
+from wattshed.cli.watch import follow_log
 from wattshed.cluster.tickets import Ticket, read_ticket
+from wattshed.host import sockets
 
 
 @pytest.fixture
@@ -152,6 +155,9 @@ def test_a_job_on_two_nodes_is_told_its_rank_and_charged_to_both(lab):
     assert {row["node"] for row in rows} == {"alder", "birch"}
     assert sum(row["energy_j"] for row in rows) == pytest.approx(lab.head.show(job)["energy_j"])
     assert "birch" in lab.head.run("top").stdout
+    assert "on each of 2 nodes" in lab.head.run("show", job).stdout
+    lab.head.gated()
+    assert "birch/cpu0" in lab.head.run("plan").stdout.partition("\n\n")[0]
 
 
 def test_a_node_leaves_once_it_is_idle_or_by_force_when_it_is_gone(lab):
@@ -159,12 +165,73 @@ def test_a_node_leaves_once_it_is_idle_or_by_force_when_it_is_gone(lab):
     job = lab.head.gated(node="birch")
     lab.head.until(job, "running")
     assert "drain birch" in lab.head.refused("cluster", "leave", "birch")
-    assert "leaves last" in lab.head.refused("cluster", "leave")
+    assert "drain birch" in lab.head.refused("cluster", "leave")
+    lab.head.run("drain", "birch")
+    assert 'Did you mean "birch"' in lab.head.refused("drain", "bich")
+    tied = lab.head.sh("true", node="birch")
     lab.cut()
     assert "--force" in lab.head.refused("cluster", "leave", "birch")
-    assert lab.head.json("cluster", "leave", "birch", "--force")["lost"] == [job]
+    result = lab.head.run("cluster", "leave", "birch", "--force", "--json")
+    assert json.loads(result.stdout)["lost"] == [job]
+    assert f"wattshed edit {tied} --node none" in result.stderr
+    assert "has left the cluster" in lab.head.run("logs", job, status=1).stderr
     assert lab.head.show(job)["reason"] == "birch left the cluster"
     assert [node["name"] for node in lab.head.json("cluster", "status")] == ["alder"]
+    lab.cable.plug()  # It was not gone after all, and is no longer drained.
+    assert lab.head.finish(tied)["state"] == "done"
+
+
+def test_a_member_that_leaves_has_its_own_queue_at_once(lab):
+    lab.join()
+    lab.head.finish(lab.head.sh("true", node="birch"))
+    lab.on_member("cluster", "leave")
+    assert lab.on_member("ls", "--json").stdout.strip() == "[]"
+
+
+def test_a_member_that_leaves_unannounced_leaves_no_job_behind(lab):
+    lab.join()
+    job = lab.head.sh("trap '' TERM; echo $$ > pid; while sleep 0.1; do :; done", node="birch")
+    pid = int(lab.head.read("pid"))
+    lab.cut()
+    assert "kills its jobs" in lab.on_member("cluster", "leave", status=1).stderr
+    assert is_alive(pid)
+    assert json.loads(lab.on_member("cluster", "leave", "--force", "--json").stdout) == {
+        "left": "birch",
+        "lost": [job],
+    }
+    assert not is_alive(pid)
+
+
+def test_in_a_ray_that_is_not_ours_the_members_leave_with_the_head(lab):
+    lab.join()
+    lab.head.run("cluster", "leave")
+    for queue in (lab.head, lab.member):
+        eventually(lambda queue=queue: queue.client._connection.ask("status")["role"] is None)
+
+
+def test_a_request_whose_client_gave_up_while_the_head_was_away_is_not_carried_out(lab):
+    lab.join()
+    held = lab.head.sh("true", node="birch", after=lab.head.gated(node="alder"))
+    lab.cut()
+    with sockets.connect(str(lab.member.home / "daemon.sock")) as client:
+        client.sendall(json.dumps({"op": "cancel", "jobs": [str(held)]}).encode() + b"\n")
+        lab.on_member("daemon", "status")
+    lab.cable.plug()
+    assert json.loads(lab.on_member("show", held, "--json").stdout)["state"] == "queued"
+
+
+def test_following_a_log_outlasts_a_cut(lab):
+    lab.join()
+    job = lab.head.gated(then="echo end", node="birch")
+    lab.head.until(job, "running")
+    connection, shown = lab.head.client._connection, lab.head.show(job)
+    lab.cut()  # Between a look at the job and a read of its log.
+    with open(lab.head.work / "out", "w") as out, ThreadPoolExecutor() as pool:
+        following = pool.submit(follow_log, connection, shown, out)
+        lab.head.open()
+        lab.cable.plug()
+        assert following.result(200)["state"] == "done"
+    assert lab.head.read("out") == "end"
 
 
 def test_a_second_machine_of_one_name_is_turned_away_and_told_why(lab):

@@ -20,6 +20,14 @@ environment = {"PATH": "/usr/bin:/bin"} | json.loads(sys.argv[2])
 request = {"id": os.urandom(8).hex(), "batches": batches, "environment": environment}
 print(Connection(Home()).ask("submit", **request, user="root", uid=0)[0]["id"])
 """
+READ_THROUGH_PROC = """
+import os
+from wattshed.host.identity import identity_of
+from wattshed.host.log_file import read_piece
+path = f"/proc/self/fd/{os.open('/mnt/private/log', os.O_RDONLY)}"
+for user in (identity_of("ada", 2001), identity_of("bob", 2002)):
+    print(read_piece(path, 0, 100, user).data.decode(), end="")
+"""
 
 
 @pytest.fixture
@@ -59,7 +67,7 @@ def test_nobody_but_the_owner_or_an_admin_can_touch_a_job_or_read_what_is_its_ow
     eventually(lambda: SECRET in host.run("logs", job, user="ada").stdout)
     for words in (["cancel"], ["hold"], ["retry"], ["logs"], ["edit", "--name", "mine"]):
         assert "is ada's" in host.run(*words, job, user="bob", status=1).stderr
-    for words in (["cancel", "sweep"], ["drain"], ["prune"], ["daemon", "stop"]):
+    for words in (["cancel", "ada/sweep"], ["drain"], ["prune"], ["daemon", "stop"]):
         host.run(*words, user="bob", status=1)
     for words in (["ls"], ["show", job], ["explain", job], ["plan"], ["report"]):
         assert SECRET not in host.run(*words, "--json", user="bob").stdout
@@ -78,7 +86,8 @@ def test_nobody_but_the_owner_or_an_admin_can_touch_a_job_or_read_what_is_its_ow
     assert SECRET in host.run("logs", job, user="cyd").stdout
     assert "only they" in host.run("edit", job, "--on-end", "id", user="cyd", status=1).stderr
     assert host.json("show", job)["state"] == "running"
-    host.run("cancel", job, user="cyd")
+    assert '"ada/sweep"' in host.run("cancel", "sweep", user="cyd", status=2).stderr
+    host.run("cancel", "ada/sweep", user="cyd")
     assert host.finish(job)["state"] == "cancelled"
 
 
@@ -105,8 +114,17 @@ def test_no_path_or_link_lends_a_user_roots_rights(host):
     assert ended["progress"] is None
     for reader in ("bob", "cyd"):
         assert "Permission denied" in host.run("logs", ended["id"], user=reader, status=1).stderr
+    host.call("ln", "-sf", "/proc/self/maps", "links/log", user="bob")
+    assert "Permission denied" in host.run("logs", ended["id"], user="bob", status=1).stderr
     assert host.path("/mnt/secret").read_text() == before
     assert not list(host.path("/mnt/closed/open").iterdir())
+
+
+def test_a_log_is_never_a_file_that_the_daemon_has_open_for_someone_else(host):
+    host.call("sh", "-c", "mkdir -m 700 private; echo hers > private/log", user="ada")
+    result = host.call("python", "-c", READ_THROUGH_PROC, status=1)
+    assert result.stdout == "hers\n"
+    assert "PermissionError" in result.stderr
 
 
 def test_no_variable_runs_a_users_code_as_root(host):
@@ -147,6 +165,23 @@ def test_500_jobs_with_false_deadlines_delay_anothers_job_by_one_run(host):
     assert [job["id"] for job in host.json("ls", "--state", "done")] == [first]
     refusal = host.run("submit", "--grid", grid, "echo", "{n}", user="bob", status=2).stderr
     assert "bob may have at most 20 unfinished jobs (max_jobs), and has 1" in refusal
+
+
+def test_doctor_names_an_admin_who_does_not_exist(host):
+    host.path(f"{HOME}/config.toml").write_text('[users]\nadmins = ["cyd", "%lab", "%labb", "dee"]')
+    notes = [each["message"] for each in host.json("doctor") if each["topic"] == "settings"]
+    assert [note.split()[0] for note in notes] == ['"%labb"', '"dee"']
+
+
+def test_after_a_reboot_a_running_job_is_lost_and_a_waiting_one_runs(host):
+    running, waiting = (host.sh(f"echo >> ran; {WAITING}", "--cpus", 2, user="ada") for _ in "12")
+    eventually(host.path("/mnt/ran").exists)
+    host.reboot()
+    host.path("/mnt/gate").touch()
+    host.start_queue()
+    assert host.finish(running)["reason"] == "the machine restarted"
+    assert host.finish(waiting)["state"] == "done"
+    assert host.path("/mnt/ran").read_text() == "\n\n"
 
 
 def test_a_user_cannot_start_the_hosts_daemon_or_one_of_their_own_beside_it(host):

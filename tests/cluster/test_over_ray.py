@@ -1,6 +1,7 @@
 """A real Ray cluster of two machines, on a network that has loopback alone."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -115,7 +116,10 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
     for machine in (alder, birch):
         machine.install_queue("cpu_slots = 2")
     command = alder.run("cluster", "init", "--address", alder.address).stdout.strip()
-    birch.call("sh", "-c", f"{command.replace('sudo ', '')} --address {birch.address}")
+    join = f"{command.replace('sudo ', '')} --address {birch.address}"
+    mistyped = re.sub("[0-9a-f]{64}", "0" * 64, join)
+    assert "has another ticket" in birch.call("sh", "-c", mistyped, status=2).stderr
+    birch.call("sh", "-c", join)
 
     for here, there in ((alder, birch), (birch, alder)):
         words = "submit", "--wait", "--node", there.name, "--", "sh", "-c", "id -un; hostname"
@@ -138,11 +142,18 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
 
     assert network.attempts_to_leave() == 0
     check_credentials(alder)
+    for machine in (alder, birch):
+        assert "sockets" in machine.call("find", "/tmp").stdout
+        assert "sockets" not in machine.call("find", "/tmp", user="ada", status=1).stdout
     assert network.attempts_to_leave() == 0
     check_failures(alder, birch)
     assert network.attempts_to_leave() == 0
     check_torchrun(alder, birch)
 
+    assert "leaves last" in alder.run("cluster", "leave", status=2).stderr
+    birch.run("cluster", "leave")
+    birch.call("sh", "-c", join)
+    assert alder.run("logs", 1, user="ada").stdout.split() == ["ada", "birch"]
     birch.run("cluster", "leave")
     eventually(lambda: birch.call("pgrep", "raylet", status=None).returncode)
     alder.run("cluster", "leave")

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,17 +81,29 @@ class Machine:
     def __init__(self, network, name, address, users):
         self.name, self.address, self.users = name, address, users
         self.variables = _environment()
-        own = network.folder / name
-        own.mkdir()
-        _write_accounts(own, users)
+        self._network, self._own = network, network.folder / name
+        (self._own / "scratch").mkdir(parents=True)
+        _write_accounts(self._own, users)
+        self._boot()
+
+    def reboot(self):
+        """Every process ends at once. /mnt and the system queue's home are kept."""
+        self.close()
+        self._boot()
+
+    def _boot(self):
+        network, own = self._network, self._own
+        (own / "boot_id").write_text(f"{uuid.uuid4()}\n")
         steps = [
-            f"hostname {name}",
+            f"hostname {self.name}",
+            f"mount --bind {own}/boot_id /proc/sys/kernel/random/boot_id",
             *(
                 f"mount --bind {own}/{f} /etc/{f}"
                 for f in ("passwd", "group", "hosts", "resolv.conf")
             ),
             f"mount --bind {network.shared} {SHARED}",
             "mount -t tmpfs -o mode=755 none /run",
+            f"mkdir /run/scratch; mount --bind {own}/scratch /run/scratch",
             *_opening_steps(),
             # The loader stops at a file of the right name that is not a library.
             "mkdir /run/lib /run/sys; touch /run/lib/libnvidia-ml.so.1",
@@ -143,6 +156,10 @@ class Machine:
     def install_queue(self, settings=""):
         self.run("daemon", "install", "--root", "/run/scratch")
         self.path(f"{HOME}/config.toml").write_text(settings)
+        self.start_queue()
+
+    def start_queue(self):
+        """As systemd would."""
         self.run("daemon", "start", variables={"WATTSHED_HOME": HOME})
 
     def path(self, inside):

@@ -7,9 +7,9 @@ from wattshed.cli.output import note, print_json
 from wattshed.cli.parsing import add_json_option, describe
 from wattshed.cli.session import connect
 from wattshed.cluster import joining
+from wattshed.cluster.leaving import leave_cluster
 from wattshed.cluster.tickets import Ticket, read_ticket
 from wattshed.config.home import Home
-from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.model.text import counted
 from wattshed.report.table import render_table
 
@@ -44,7 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     source.add_argument("--ray", metavar="HOST:PORT", help="use a Ray cluster that this node is in")
     parsers["leave"].add_argument("node", nargs="?", metavar="NODE", help="default: this one")
-    parsers["leave"].add_argument("--force", action="store_true", help="even if it is out of reach")
+    parsers["leave"].add_argument(
+        "--force", action="store_true", help="even if it is out of reach; its jobs are lost"
+    )
 
 
 def _init(arguments: argparse.Namespace) -> int:
@@ -80,32 +82,20 @@ def _join(arguments: argparse.Namespace) -> int:
 
 
 def _leave(arguments: argparse.Namespace) -> int:
-    connection = connect()
-    status = connection.ask("status")
-    name, result = arguments.node or status["node"], None
-    if status["role"] is None:
-        raise BadInputError("this node is in no cluster.")
-    if name == status["node"] and status["role"] == "head":
-        if others := [each["name"] for each in connection.ask("nodes") if each["name"] != name]:
-            raise BadInputError(
-                f"the head leaves last. First run: wattshed cluster leave {others[0]}"
-            )
-    elif name != status["node"] or not status["fault"]:
-        result = connection.ask("leave", name=name, force=arguments.force)
-    elif not arguments.force:
-        raise WattshedError(f"{status['fault']} With --force, this node leaves unannounced.")
-    if result is None:
-        joining.stand_alone(connection.home)
+    result = leave_cluster(connect(), arguments.node, arguments.force)
     if arguments.json:
-        print_json(result or {"left": name, "lost": []})
+        print_json(result)
     else:
-        lost = f" {counted(len(result['lost']), 'job')} lost." if result and result["lost"] else ""
-        print(f"{name} has left the cluster.{lost}")
+        lost = f" {counted(len(result['lost']), 'job')} lost." if result["lost"] else ""
+        print(f"{result['left']} has left the cluster.{lost}")
     return 0
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    nodes = connect().ask("nodes")
+    connection = connect()
+    nodes = connection.ask("nodes")
+    if connection.ask("status")["role"] is None:
+        note("This node is in no cluster. To start one: wattshed cluster init")
     if arguments.json:
         print_json(nodes)
         return 0

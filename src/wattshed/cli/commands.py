@@ -28,7 +28,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "resume": ("admin:configure_resume", "put a drained node or device back in service"),
     "doctor": ("admin:configure_doctor", "say what is wrong, and what to do about it"),
     "prune": ("admin:configure_prune", "delete old jobs and their logs, keeping their energy"),
-    "daemon": ("admin:configure_daemon", "start, stop or install the daemon"),
+    "daemon": ("daemon:configure", "start, stop or install the daemon"),
     "cluster": ("cluster:configure", "make one queue of several machines"),
     "measure": ("measure:configure", "run a command, and report its time and energy"),
     "power": ("power:configure", "allow power control, find the best setting, or restore"),

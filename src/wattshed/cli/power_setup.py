@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from wattshed.cli.output import note
+from wattshed.cluster.membership import is_member
 from wattshed.config.home import Home
 from wattshed.config.power_switch import switch_power_control
 from wattshed.hardware.knobs import install
@@ -78,8 +79,12 @@ def _switch_as(user: pwd.struct_passwd, folder: str | None, on: bool) -> int:
             os.setuid(user.pw_uid)
             os.environ["HOME"] = user.pw_dir
         home = Home(folder)
-        switch_power_control(home, on)
-        print(printable(f"Power control is {'on' if on else 'off'} in {home.config}."), flush=True)
+        if is_member(home):
+            print("This node follows its head's config.toml. Set [power] control there.")
+        else:
+            switch_power_control(home, on)
+            print(printable(f"Power control is {'on' if on else 'off'} in {home.config}."))
+        sys.stdout.flush()
         status = 0
     except (WattshedError, OSError) as error:
         note(f"wattshed: {error}")

@@ -117,7 +117,7 @@ def _shell(arguments: argparse.Namespace) -> int:
     own = [str(job["id"])]
     try:
         if connection.ask("wait", jobs=own, until="started", timeout_s=1)[0]["state"] == "queued":
-            note(f"job {job['id']} is {job['reason']}. Ctrl-C gives up.")
+            note(f"job {job['id']}: {job['reason']}. Ctrl-C gives up.")
             connection.ask("wait", jobs=own, until="started")
         if (job := connection.ask("show", jobs=own))["socket"]:
             note(f"job {job['id']} holds {','.join(job['device_labels'])} until it exits.")
@@ -139,7 +139,7 @@ def _announce(jobs: Sequence[JobView]) -> None:
         left = format_duration(from_iso(sharing[0]["deadline"]) - now_s)
         note(f"{whose}: deadline {deadline}, in {left}")
     if jobs[0]["id"] is not None and jobs[0]["state"] == "queued":
-        note(f"job {_span(jobs)}: {_outlook(jobs, now_s)}")
+        note(f"{'jobs' if len(jobs) > 1 else 'job'} {_span(jobs)}: {_outlook(jobs, now_s)}")
 
 
 def _outlook(jobs: Sequence[JobView], now_s: float) -> str:

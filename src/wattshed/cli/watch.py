@@ -11,7 +11,7 @@ from wattshed.cli.output import note, print_json, terminal_width
 from wattshed.cli.parsing import add_json_option, describe, typed
 from wattshed.cli.session import add_one_job, add_selection, connect, print_answer, selection_of
 from wattshed.client.connection import Connection
-from wattshed.model.errors import BadInputError
+from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.model.text import quoted
 from wattshed.model.units import parse_duration
 
@@ -89,14 +89,21 @@ def follow_log(
     own, followers = [str(job["id"])], dict[str, Follower]()
     if not job["attempt"]:  # A file at --output is someone else's until the job starts.
         (job,) = connection.ask("wait", jobs=own, until="started")
+    has_failed = False
     while True:
         # Each node keeps the log of the attempts that it ran.
         if (place := node or job["node"]) and place not in followers:
             source = source_of(connection, job["id"], place)
             followers[place] = Follower(source, out.buffer, size if size and size.columns else None)
-        if place and job["state"] != "unreachable":
-            followers[place].update(last=bool(job["ended_at"]))
-        if job["ended_at"]:
+        try:
+            if place and job["state"] != "unreachable":
+                followers[place].update(last=bool(job["ended_at"]))
+            has_failed = False
+        except WattshedError:
+            if has_failed:
+                raise
+            has_failed = True  # Its node may have gone out of reach since we last asked.
+        if job["ended_at"] and not has_failed:
             return job
         (job,) = connection.ask("wait", jobs=own, timeout_s=_FOLLOW_S)
 

@@ -41,7 +41,8 @@ def attach(path: str, still_running: Callable[[], bool]) -> None:
 
 def _reach(path: str, still_running: Callable[[], bool]) -> socket.socket | None:
     while still_running():
-        with suppress(FileNotFoundError, ConnectionError):
+        # In a system queue, the way is closed to us until its supervisor has opened it.
+        with suppress(FileNotFoundError, ConnectionError, PermissionError):
             return sockets.connect(path)
         time.sleep(0.05)
     return None

@@ -20,6 +20,8 @@ _PATIENCE_S = 90.0
 # How long a system daemon, which only root may start, is given to come back.
 _RESTART_S = 10.0
 _PAUSE_S = 0.02
+# Every other request is harmless if it arrives twice. This could run a job that is done again.
+_NOT_TO_REPEAT = "retry"
 
 
 class NoDaemonError(WattshedError):
@@ -48,7 +50,7 @@ class Connection:
         request = json.dumps({"op": op, **fields}, ensure_ascii=False).encode(errors="replace")
         if len(request) >= MAX_REQUEST_BYTES:
             raise BadInputError(f"that is larger than the limit of {MAX_REQUEST_BYTES >> 20} MiB.")
-        header, answer = self._exchange(request + b"\n", start)
+        header, answer = self._exchange(request + b"\n", start, op != _NOT_TO_REPEAT)
         for warning in header["warnings"]:
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -57,13 +59,17 @@ class Connection:
             self._note(note)
         return answer
 
-    def _exchange(self, request: bytes, start: bool) -> tuple[dict[str, Any], bytes]:
+    def _exchange(self, request: bytes, start: bool, repeat: bool) -> tuple[dict[str, Any], bytes]:
         failing_since_s = None
         while True:
             asked_at_s = time.monotonic()
             if (connection := self._connect()) is not None:
                 if reply := _converse(connection, request):
                     return reply
+                if not repeat:
+                    raise WattshedError(
+                        "the queue's answer was lost. To see whether this was done: wattshed ls"
+                    )
             elif not start:
                 raise NoDaemonError("the daemon is not running.")
             elif not self.home.system or os.geteuid() == 0:

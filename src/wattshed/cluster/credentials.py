@@ -5,6 +5,9 @@ Ray's token is a shell on every node, so these files are for their owner alone.
 
 import hmac
 import os
+import socket
+import ssl
+from contextlib import suppress
 from datetime import UTC, datetime
 from ipaddress import ip_address
 
@@ -34,13 +37,32 @@ def credential_variables(folder: str, secret: str, address: str) -> dict[str, st
     return paths | {"RAY_AUTH_MODE": "token", "RAY_USE_TLS": "1"}
 
 
+def is_of_another_cluster(head: socket.socket, secret: str) -> bool:
+    """Whether the Ray at the other end has a certificate that this secret did not make."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.set_alpn_protocols(["h2"])
+    context.load_verify_locations(cadata=_authority_certificate(secret).decode())
+    with suppress(OSError):  # It hangs up on us in any case, since we show no certificate.
+        try:
+            context.wrap_socket(head).close()
+        except ssl.SSLCertVerificationError:
+            return True
+    return False
+
+
+def _authority_certificate(secret: str) -> bytes:
+    key = _key(secret, "authority")
+    return _certificate(key, key, _AUTHORITY, x509.BasicConstraints(True, 0))
+
+
 def _contents(secret: str, address: str) -> tuple[bytes, bytes, bytes, bytes]:
     authority, key = _key(secret, "authority"), _key(secret, f"node {address}")
     addresses = map(ip_address, dict.fromkeys((address, "127.0.0.1")))
     names = [x509.DNSName("localhost"), *map(x509.IPAddress, addresses)]
     return (
         _derive(secret, "token").hex().encode(),
-        _certificate(authority, authority, _AUTHORITY, x509.BasicConstraints(True, 0)),
+        _authority_certificate(secret),
         _certificate(authority, key, address, x509.SubjectAlternativeName(names)),
         key.private_bytes(
             serialization.Encoding.PEM,

@@ -16,6 +16,8 @@ _QUIET = {
     "RAY_memory_monitor_refresh_ms": "0",
     # We keep nothing in Ray, so a node whose head has gone had better start afresh soon.
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
+    # Or it takes a minute to notice that the head which answers is a new one.
+    "RAY_raylet_liveness_self_check_interval_ms": "3000",
     "RAY_ROTATION_MAX_BYTES": str(16 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
 }

@@ -1,4 +1,4 @@
-"""Making a machine a cluster's head or one of its members, and undoing that."""
+"""Making a machine a cluster's head or one of its members."""
 
 import os
 import re
@@ -6,13 +6,14 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from ipaddress import IPv4Address
 
-from wattshed.client.connection import Connection, NoDaemonError
+from wattshed.client.connection import Connection
+from wattshed.cluster.leaving import require_owner, restart_daemon, stand_alone
 from wattshed.cluster.membership import (
     Membership,
-    end_membership,
     read_membership,
     write_membership,
 )
@@ -40,8 +41,6 @@ def found_cluster(
         raise BadInputError(
             "whoever may use a Ray cluster would be root, so a system queue runs its own."
         )
-    if name and os.path.exists(home.database):
-        raise BadInputError("--name: this queue has run before, and its node keeps its name.")
     head = _resolved(ray) if ray else None
     own = _own_address(address, head)
     if head is None:
@@ -54,7 +53,7 @@ def found_cluster(
         secret=None if ray else os.urandom(32).hex(),
         variables={k: v for k, v in os.environ.items() if ray and k.startswith(_KEPT_PREFIXES)},
     )
-    _enter(home, membership, lambda connection: connection.ask("status")["fault"] is None)
+    _enter(home, membership, partial(_is_head, name))
     return membership
 
 
@@ -68,38 +67,28 @@ def join_cluster(home: Home, ticket: Ticket, name: str | None, address: str | No
         )
     if read_membership(home):
         raise BadInputError("this node is already in a cluster. See: wattshed cluster leave")
-    if os.path.exists(home.database):
-        status = Connection(home).ask("status")
-        if status["jobs_running"] or status["jobs_waiting"]:
-            raise BadInputError("this node's own queue has unfinished jobs. Wait, or cancel them.")
-    host, _, port = ticket.head.rpartition(":")
-    try:
-        socket.create_connection((host, int(port)), timeout=10).close()
-    except (OSError, OverflowError) as error:
-        raise WattshedError(f"the head, {ticket.head}, cannot be reached: {error}.") from None
-    membership = Membership(
-        role="member",
-        name=_checked_name(name),
-        identity=os.urandom(16).hex(),
-        address=_own_address(address, ticket.head),
-        head=ticket.head,
-        secret=ticket.secret,
-    )
+    _check_ticket(ticket)
+    own = _own_address(address, ticket.head)
+    membership = new_member(home, name, own, ticket.head, ticket.secret)
     _enter(home, membership, _has_joined)
     return membership
 
 
-def stand_alone(home: Home) -> None:
-    """Drop this node's membership. Its daemon, if it has one, becomes a queue of its own."""
-    require_owner(home)
-    end_membership(home)
-    with suppress(NoDaemonError):
-        Connection(home).ask("shutdown", start=False, restart=True)
-
-
-def require_owner(home: Home) -> None:
-    if home.system and os.geteuid() != 0:
-        raise BadInputError("this host has a system queue, so that needs root. Run it with sudo.")
+def new_member(
+    home: Home, name: str | None, address: str, head: str, secret: str | None = None
+) -> Membership:
+    if os.path.exists(home.database):
+        status = Connection(home).ask("status")
+        if status["jobs_running"] or status["jobs_waiting"]:
+            raise BadInputError("this node's own queue has unfinished jobs. Wait, or cancel them.")
+    return Membership(
+        role="member",
+        name=_checked_name(name),
+        identity=os.urandom(16).hex(),
+        address=address,
+        head=head,
+        secret=secret,
+    )
 
 
 def _check_allowed(home: Home) -> None:
@@ -114,8 +103,7 @@ def _enter(home: Home, membership: Membership, is_in: Callable[[Connection], boo
     connection = Connection(home)
     write_membership(home, membership)
     try:
-        with suppress(NoDaemonError):
-            connection.ask("shutdown", start=False, restart=True)
+        restart_daemon(home)
         give_up_at_s = time.monotonic() + _TIMEOUT_S
         while not is_in(connection):
             if time.monotonic() > give_up_at_s:
@@ -126,6 +114,30 @@ def _enter(home: Home, membership: Membership, is_in: Callable[[Connection], boo
     except (WattshedError, KeyboardInterrupt):
         stand_alone(home)
         raise
+
+
+def _check_ticket(ticket: Ticket) -> None:
+    from wattshed.cluster.credentials import is_of_another_cluster
+
+    host, _, port = ticket.head.rpartition(":")
+    try:
+        head = socket.create_connection((host, int(port)), timeout=10)
+    except (OSError, OverflowError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise WattshedError(f"the head, {ticket.head}, cannot be reached: {why}.") from None
+    with head:
+        if is_of_another_cluster(head, ticket.secret):
+            raise BadInputError(
+                f"the head at {ticket.head} has another ticket. This one is mistyped, or from an "
+                "earlier cluster. On the head, wattshed cluster init prints it again."
+            )
+
+
+def _is_head(name: str | None, connection: Connection) -> bool:
+    status = connection.ask("status")
+    if name not in (None, status["node"]):
+        raise BadInputError(f"--name: this queue has had jobs, so its node stays {status['node']}.")
+    return status["fault"] is None
 
 
 def _has_joined(connection: Connection) -> bool:

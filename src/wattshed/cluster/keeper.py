@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from glob import glob
+from zlib import crc32
 
 from wattshed.cluster.environment import ray_variables
 from wattshed.cluster.membership import Membership, read_membership
@@ -16,7 +18,9 @@ from wattshed.config.home import Home
 from wattshed.host.files import try_lock
 from wattshed.host.processes import all_processes, has_variable, owner_of, send_signal
 from wattshed.host.programs import set_process_name
+from wattshed.model.errors import WattshedError
 
+_TMP = "/tmp"  # Ray makes its sockets there, and their paths must be short.
 _PAUSE_S = 1.0
 _LOOK_EVERY_S = 0.5
 _OBJECT_STORE_BYTES = 100 << 20
@@ -34,16 +38,26 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
     while not stopping and (membership := read_membership(home)):
         _end_ray(home)  # A keeper that was killed has left its own behind.
-        # Ray makes its sockets here, open to all, and their paths must be short.
-        folder = tempfile.mkdtemp(prefix="wattshed-ray-", dir="/tmp")
+        # Ray lets everyone write in the folder that it is given, so that lies inside a closed one.
+        folder = os.path.join(tempfile.mkdtemp(prefix=_folder_prefix(home), dir=_TMP), "r")
         variables = ray_variables(home, membership) | {"RAY_WATTSHED_HOME": home.path}
         ray = subprocess.Popen(_command(membership, folder), env=os.environ | variables)
-        while not stopping and ray.poll() is None and os.path.isdir(home.cluster):
+        while not stopping and ray.poll() is None and _still_holds(home, membership):
             time.sleep(_LOOK_EVERY_S)
         _end_ray(home)
         ray.wait()
-        shutil.rmtree(folder, ignore_errors=True)
         time.sleep(0 if stopping else _PAUSE_S)
+
+
+def _still_holds(home: Home, membership: Membership) -> bool:
+    try:
+        return read_membership(home) == membership
+    except (WattshedError, OSError):
+        return True
+
+
+def _folder_prefix(home: Home) -> str:
+    return f"wattshed-ray-{crc32(os.fsencode(home.path)):08x}-"
 
 
 def _command(membership: Membership, folder: str) -> list[str]:
@@ -72,6 +86,10 @@ def _end_ray(home: Home) -> None:
     ]:
         send_signal(found, signal.SIGKILL)
         time.sleep(0.05)
+    for folder in glob(f"{_TMP}/{_folder_prefix(home)}*"):
+        with suppress(OSError):
+            if os.lstat(folder).st_uid == os.getuid():
+                shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

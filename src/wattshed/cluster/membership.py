@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from hashlib import sha256
 from typing import Literal
 
@@ -30,8 +31,11 @@ class Membership(Struct, frozen=True, kw_only=True):
     variables: dict[str, str] = {}
 
     def node_home(self, home: Home) -> Home:
-        """A member keeps its attempts and logs apart from any earlier queue's, whose ids recur."""
-        digest = sha256(self.identity.encode()).hexdigest()[:8]
+        """A member keeps its attempts and logs apart from any other queue's, whose ids recur.
+
+        If it leaves and joins the same cluster again, they are still there.
+        """
+        digest = sha256((self.secret or self.identity).encode()).hexdigest()[:8]
         return Home(os.path.join(home.path, f"member-{digest}"), home.system)
 
 
@@ -64,8 +68,16 @@ def read_membership(home: Home) -> Membership | None:
         ) from None
 
 
+def is_member(home: Home) -> bool:
+    """False too for a user of a system queue, who may not read this."""
+    with suppress(PermissionError):
+        return (membership := read_membership(home)) is not None and membership.role == "member"
+    return False
+
+
 def write_membership(home: Home, membership: Membership) -> None:
     home.create()
+    end_membership(home)  # An earlier one may have left its token and certificates.
     os.makedirs(home.cluster, mode=0o700, exist_ok=True)
     write_atomically(_path(home), msgspec.json.encode(membership))
 

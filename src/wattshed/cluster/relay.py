@@ -3,10 +3,11 @@
 import asyncio
 import os
 import pwd
-import socket
 
 from wattshed.client.connection import Connection
-from wattshed.cluster.membership import Membership, head_socket, read_membership, write_membership
+from wattshed.cluster.joining import new_member
+from wattshed.cluster.leaving import restart_daemon
+from wattshed.cluster.membership import head_socket, read_membership, write_membership
 from wattshed.config.home import Home, default_home
 from wattshed.host import sockets
 from wattshed.model.errors import WattshedError
@@ -39,17 +40,12 @@ class Relay:
 def _start_member(home: Home, head: str | None, address: str) -> None:
     membership = read_membership(home)
     if membership is None and head is not None and not home.system:
-        status = Connection(home).ask("status")
-        if status["jobs_running"] or status["jobs_waiting"]:
-            raise WattshedError(f"{address} has a queue of its own, with unfinished jobs.")
-        name, identity = socket.gethostname().split(".")[0], os.urandom(16).hex()
-        membership = Membership(
-            role="member", name=name, identity=identity, address=address, head=head
-        )
+        membership = new_member(home, None, address, head)
         write_membership(home, membership)
-        Connection(home).ask("shutdown", restart=True)
+        restart_daemon(home)
     if membership is None or membership.role != "member":
         raise WattshedError(f"{address} is not a member of this cluster.")
     if membership.secret:  # A daemon that we start must not take Ray's HOME for the user's.
         os.environ["HOME"] = pwd.getpwuid(os.getuid()).pw_dir
-    Connection(home).ask("status")
+    # One that was told to stop has removed its socket, and is about to stop our own Ray too.
+    Connection(home).ask("status", start=not membership.secret or os.path.exists(home.socket))

@@ -19,6 +19,7 @@ PROTOCOL = 1
 PULSE_S = 2.0
 SILENCE_S = 30.0
 _LENGTH_BYTES = 4
+_PIECE_BYTES = 64 << 10
 _MAX_UNSENT_BYTES = 1 << 30
 T = TypeVar("T")
 
@@ -137,9 +138,7 @@ class Wire(Generic[T]):
     async def receive(self) -> T | None:
         """None once the stream has ended, or has been silent for too long."""
         try:
-            async with asyncio.timeout(SILENCE_S):
-                length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
-                body = await self._reader.readexactly(length)
+            body = await self._read(int.from_bytes(await self._read(_LENGTH_BYTES)))
         except (OSError, EOFError):
             return None
         # What was read ahead of a `close` belongs to a stream that has been replaced.
@@ -147,3 +146,11 @@ class Wire(Generic[T]):
 
     def close(self) -> None:
         self._writer.close()
+
+    async def _read(self, count: int) -> bytearray:
+        """A long message may take any time, so long as it keeps coming."""
+        data = bytearray()
+        while len(data) < count:
+            async with asyncio.timeout(SILENCE_S):
+                data += await self._reader.readexactly(min(count - len(data), _PIECE_BYTES))
+        return data

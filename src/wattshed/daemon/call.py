@@ -20,6 +20,11 @@ class Caller(NamedTuple):
     user: str
     node: str
 
+    def require_host_owner(self, to: str) -> None:
+        """Only in a system queue can anyone but the daemon's own user be asking."""
+        if self.uid != os.geteuid():
+            raise WattshedError(f"only root may {to}.")
+
 
 @dataclass
 class Call:

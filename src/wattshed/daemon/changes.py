@@ -23,9 +23,9 @@ from wattshed.daemon.submission import (
     require_room,
 )
 from wattshed.daemon.views import JobViews, device_views
-from wattshed.model.errors import BadInputError, WattshedError, located
+from wattshed.model.errors import BadInputError, WattshedError, located, suggestion
 from wattshed.model.job import Job, JobSpec, Needs
-from wattshed.model.text import counted
+from wattshed.model.text import counted, quoted
 from wattshed.store.database import StoreError
 
 _WHILE_RUNNING = frozenset(
@@ -96,8 +96,13 @@ def drain(call: Call, request: requests.Drain) -> object:
     for word in request.names or cluster.nodes:
         if word in cluster.nodes:
             names.add(word)
-        else:
+            continue
+        try:
             names |= {device.id for device in find_devices(word, list(cluster.devices.values()))}
+        except BadInputError:
+            if hint := suggestion(word, cluster.nodes):
+                raise BadInputError(f"there is no node or device {quoted(word)}.{hint}") from None
+            raise
     drained = engine.state.fleet.drained | names
     if request.resume:
         # Resuming one device of a drained node leaves the node's other devices drained.

@@ -1,6 +1,8 @@
 """What is wrong with this queue, and what to do about it."""
 
+import grp
 import os
+import pwd
 import shutil
 from collections.abc import Iterator
 from typing import Literal
@@ -19,7 +21,7 @@ from wattshed.daemon.submission import MIN_FREE_BYTES
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.daemon.views import View, device_views
 from wattshed.model.readings import Reading
-from wattshed.model.text import counted
+from wattshed.model.text import counted, quoted
 from wattshed.model.type_names import short_type
 from wattshed.model.units import format_size
 
@@ -55,6 +57,13 @@ def _settings(engine: Engine, upkeep: Upkeep) -> Iterator[Finding]:
         if name not in known and name.split(".")[0] not in known:
             message = f"[node.{name}] matches no machine. This one is {engine.agent.name}."
             yield Finding("settings", "note", message)
+    for name in dict.fromkeys([*engine.settings.users.admins, *engine.settings.user]):
+        kind, find = ("group", grp.getgrnam) if name.startswith("%") else ("user", pwd.getpwnam)
+        try:
+            find(name.removeprefix("%"))
+        except (KeyError, ValueError):
+            message = f"{quoted(name)} is in the settings, but is no {kind} of {engine.agent.name}."
+            yield Finding("settings", "note", message)
 
 
 def _storage(engine: Engine) -> Iterator[Finding]:
@@ -73,6 +82,7 @@ def _storage(engine: Engine) -> Iterator[Finding]:
 def _cluster(engine: Engine, roster: Roster) -> Iterator[Finding]:
     if os.path.isdir(engine.home.cluster) and not roster.transport_works:
         yield Finding("cluster", "problem", f"Ray does not answer. See {engine.home.cluster}/*.log")
+        return
     for name, why in roster.refusals.items():
         yield Finding("cluster", "problem", f"{name} was refused: {why}")
     for name in roster.members:
@@ -92,6 +102,10 @@ def _devices(reading: Reading, views: list[View]) -> Iterator[Finding]:
     elif not gpus:
         message = f"no GPU is in use, so jobs run on {counted(len(views), 'CPU slot')}."
         yield Finding("devices", "ok", message)
+    if {view["state"] for view in views} == {"drained"}:
+        undo = f"wattshed resume {views[0]['node']}"
+        yield Finding("devices", "note", f"every device is drained. Undo that with: {undo}")
+        return
     for view in views:
         name = f"{view['label']} ({short_type(view['type'])})"
         if view["state"] == "quarantined":

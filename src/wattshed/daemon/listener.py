@@ -8,8 +8,9 @@ import asyncio
 import os
 import pwd
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,6 +21,7 @@ from wattshed.model.errors import BadInputError, WattshedError
 
 # From a caller, a request, and something that ends when the caller hangs up, to the whole reply.
 Serve = Callable[[Caller, bytes, Callable[[], Awaitable[object]]], Awaitable[bytes]]
+T = TypeVar("T")
 _READ_TIMEOUT_S = 60.0
 MOST_OPEN_FOR_A_USER = 1000
 
@@ -67,6 +69,19 @@ class Listener:
                 await reader.read(1)
 
         return await self._serve(Caller(uid, user_name(uid), self._node), line, until_closed)
+
+
+async def unless_gone(work: Coroutine[Any, Any, T], gone: Callable[[], Awaitable[object]]) -> T:
+    """Do the work, but drop it if its client hangs up first."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(gone())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise WattshedError("the client has gone.")
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def reply(answer: object, warnings: Sequence[str] = (), notes: Sequence[str] = ()) -> bytes:

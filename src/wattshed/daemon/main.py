@@ -150,9 +150,9 @@ def _settings(home: Home, store: Store) -> Settings:
 
 
 def _node_name(store: Store, membership: Membership | None) -> str:
-    """Kept from the first start, so that jobs are still ours after the host is renamed."""
+    """Kept, so that jobs are still ours after the host is renamed."""
     name = store.fact("node", str)
-    if name is None:
+    if name is None or (membership and store.next_id() == 1):
         name = (membership and membership.name) or socket.gethostname().split(".")[0]
         store.save((), {"node": name})
     return name

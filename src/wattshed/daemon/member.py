@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 from typing import Any
 
 import msgspec
 
-from wattshed import __version__
 from wattshed.cluster import wire
 from wattshed.cluster.membership import Membership, end_membership
 from wattshed.config.home import Home
@@ -19,14 +17,16 @@ from wattshed.config.settings import Settings
 from wattshed.control import events
 from wattshed.daemon import requests
 from wattshed.daemon.call import Caller
-from wattshed.daemon.listener import reply
+from wattshed.daemon.listener import reply, unless_gone
+from wattshed.daemon.queries import daemon_status
 from wattshed.metering.spool import Batch
 from wattshed.model.errors import WattshedError
 from wattshed.node.agent import Agent
 from wattshed.node.archive import LogQuery
 
 _PATIENCE_S = 45.0
-_LOCAL = msgspec.json.Decoder(requests.Status | requests.Shutdown)
+_LOOK_EVERY_S = 1.0
+_LOCAL = msgspec.json.Decoder(requests.Status | requests.Shutdown | requests.Leave)
 logger = logging.getLogger(__name__)
 
 
@@ -48,11 +48,9 @@ class Member:
 
     async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Serve one stream from the head to its end. A new one ends the last."""
-        if self._stream:
-            self._stream.close()
         stream = wire.Wire(reader, writer, wire.FROM_HEAD)
         with suppress(asyncio.CancelledError):
-            async with self._turn:
+            async with self._alone():
                 self._stream = stream
                 try:
                     await self._converse(stream)
@@ -66,47 +64,72 @@ class Member:
         self, caller: Caller, line: bytes, gone: Callable[[], Awaitable[object]]
     ) -> bytes:
         """Nothing, if the stream breaks first: the client then asks again."""
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            return reply(self._answer_here(caller, _LOCAL.decode(line)))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._joined.wait(), 0.01 if self._refusal else _PATIENCE_S)
-        if (stream := self._stream) is None or not self._joined.is_set():
-            raise WattshedError(self._fault)
-        id = next(self._ids)
-        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._asked[id] = answer
-        stream.send(wire.Ask(id, caller.uid, caller.user, line))
-        leaving = asyncio.ensure_future(gone())
-        leaving.add_done_callback(lambda _: None if answer.done() else stream.send(wire.Gone(id)))
-        try:
-            return await answer
-        finally:
-            leaving.cancel()
-            del self._asked[id]
+        match _local_request(line):
+            case requests.Status():
+                return reply(self._status())
+            case requests.Shutdown(restart=restart):
+                caller.require_host_owner("stop this node's daemon")
+                self._stop(restart)
+                return reply(None)
+            case requests.Leave(name=self._membership.name, force=force) if self._fault:
+                return reply(await self._leave_unannounced(caller, force))
+        return await unless_gone(self._ask_head(caller, line), gone)
 
     def close(self) -> None:
         self._agent.close()
 
     @property
-    def _fault(self) -> str:
+    def _fault(self) -> str | None:
+        if self._joined.is_set():
+            return None
         if self._refusal:
             return f"this node cannot join its cluster: {self._refusal}"
         return f"the cluster's head, {self._membership.head}, is out of reach. Running jobs go on."
 
-    def _answer_here(self, caller: Caller, request: requests.Status | requests.Shutdown) -> object:
-        if isinstance(request, requests.Shutdown):
-            if caller.uid != os.geteuid():
-                raise WattshedError("only root may stop this node's daemon.")
-            return self._stop(request.restart)
+    async def _ask_head(self, caller: Caller, line: bytes) -> bytes:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if self._refusal else _PATIENCE_S):
+                await self._joined.wait()
+        if (stream := self._stream) is None or self._fault:
+            raise WattshedError(self._fault)
+        id = next(self._ids)
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._asked[id] = answer
+        stream.send(wire.Ask(id, caller.uid, caller.user, line))
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            stream.send(wire.Gone(id))
+            raise
+        finally:
+            del self._asked[id]
+
+    async def _leave_unannounced(self, caller: Caller, force: bool) -> object:
+        """Its attempts are killed, since no queue would ever follow or stop them again."""
+        if not force:
+            raise WattshedError(
+                f"{self._fault} With --force, this node kills its jobs and leaves unannounced."
+            )
+        caller.require_host_owner("make this node leave unannounced")
+        async with self._alone():
+            killed = await self._agent.kill_attempts()
+            end_membership(self._home)
+        self._stop(True)
+        return {"left": self._membership.name, "lost": killed}
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        """End the stream, if there is one, and take no other meanwhile."""
+        if self._stream:
+            self._stream.close()
+        async with self._turn:
+            yield
+
+    def _status(self) -> object:
         return {
-            "running": True,
-            "pid": os.getpid(),
-            "version": __version__,
-            "home": self._home.path,
-            "node": self._membership.name,
-            "system": self._home.system,
+            **daemon_status(self._home, self._membership.name),
             "role": "member",
-            "fault": None if self._joined.is_set() else self._fault,
+            "fault": self._fault,
             "refused": self._refusal is not None,
             "jobs_running": self._agent.attempts,
             "jobs_waiting": None,
@@ -124,7 +147,8 @@ class Member:
                     agent.configure(message.settings)
                     await agent.join()
                     joining = False
-                    self._spawn(self._watch(stream))
+                    self._spawn(self._watch_devices())
+                    self._spawn(self._keep_pulsing(stream))
                 case wire.Configure():  # The head says it again once it has let us in.
                     agent.configure(message.settings)
                     self._refusal = None
@@ -134,7 +158,7 @@ class Member:
                 case wire.Dismissed():
                     end_membership(self._home)
                     # The client that asked for this is answered first.
-                    asyncio.get_running_loop().call_later(1.0, self._stop, False)
+                    asyncio.get_running_loop().call_later(1.0, self._stop, True)
                 case _:
                     self._obey(stream, message)
 
@@ -142,8 +166,8 @@ class Member:
         match message:
             case wire.Instruct():
                 self._agent.carry_out(message.instruction, message.environment)
-            case wire.Answer() if message.id in self._asked:
-                self._asked[message.id].set_result(message.body)
+            case wire.Answer() if (answer := self._asked.get(message.id)) and not answer.done():
+                answer.set_result(message.body)
             case wire.Query():
                 self._spawn(self._look_up(stream, message))
             case wire.DropSpans():
@@ -161,11 +185,19 @@ class Member:
         except WattshedError as error:
             stream.send(wire.Answer(query.id, b"", str(error)))
 
-    async def _watch(self, stream: wire.Wire[wire.FromHead]) -> None:
+    async def _watch_devices(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            try:
+                await self._agent.check_power()
+                await self._agent.refresh()
+            except Exception:
+                logger.exception("a look at the devices failed")
+
+    async def _keep_pulsing(self, stream: wire.Wire[wire.FromHead]) -> None:
+        """By itself, so that a driver that hangs does not make this node look out of reach."""
         while True:
             await asyncio.sleep(wire.PULSE_S)
-            await self._agent.check_power()
-            await self._agent.refresh()
             self._pulse(stream)
 
     def _pulse(self, stream: wire.Wire[wire.FromHead]) -> None:
@@ -191,3 +223,11 @@ class Member:
         for answer in self._asked.values():
             if not answer.done():
                 answer.set_result(b"")
+
+
+def _local_request(line: bytes) -> requests.Request | None:
+    """The request, if it is one that may not be the head's to answer."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        request: requests.Request = _LOCAL.decode(line)
+        return request
+    return None

@@ -11,7 +11,8 @@ from wattshed.store.database import StoreError
 def list_nodes(roster: Roster, call: Call, request: requests.Nodes) -> object:
     engine, fleet = call.engine, call.engine.state.fleet
     views: list[dict[str, object]] = []
-    for name, node in fleet.nodes.items():
+    for name in sorted(fleet.nodes, key=lambda name: (name != engine.agent.name, name)):
+        node = fleet.nodes[name]
         state = (
             "unreachable" if name in fleet.lost else "drained" if name in fleet.drained else "up"
         )
@@ -54,4 +55,9 @@ def leave(roster: Roster, call: Call, request: requests.Leave) -> object:
     except StoreError as error:
         raise WattshedError(f"nothing was changed: {error}.") from None
     call.commit()
+    if tied := [j.id for j in engine.state.jobs.values() if j.spec.node == name and not j.ended]:
+        call.warnings.append(
+            f"{counted(len(tied), 'job')} can run only on {name}, and will wait for it. "
+            f"To move one: wattshed edit {tied[0]} --node none"
+        )
     return {"left": name, "lost": [job.id for job in jobs]}

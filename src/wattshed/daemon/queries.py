@@ -3,6 +3,7 @@
 import os
 
 from wattshed import __version__
+from wattshed.config.home import Home
 from wattshed.daemon import requests
 from wattshed.daemon.call import Call
 from wattshed.daemon.roster import Roster
@@ -47,7 +48,8 @@ async def log(call: Call, request: requests.Log) -> object:
     if (name := request.node or nodes[0]) not in nodes:
         raise BadInputError(f"job {job.id} has not run on {quoted(name)}.")
     if (node := engine.nodes.get(name)) is None:
-        raise WattshedError(f"the log of job {job.id} is on {name}, which is out of reach.")
+        absence = "is out of reach" if name in engine.state.fleet.nodes else "has left the cluster"
+        raise WattshedError(f"the log of job {job.id} is on {name}, which {absence}.")
     path, owner = log_path(node.home, job, rank_of(job, name)), owner_of(node.home, job)
     return await node.read_log(LogQuery(path, owner, request.offset, request.most))
 
@@ -64,16 +66,23 @@ def groups(call: Call, request: requests.Groups) -> object:
 def status(roster: Roster, call: Call, request: requests.Status) -> object:
     state, is_head = call.engine.state, os.path.isdir(call.engine.home.cluster)
     return {
-        "running": True,
-        "pid": os.getpid(),
-        "version": __version__,
-        "home": call.engine.home.path,
-        "node": call.engine.agent.name,
-        "system": call.engine.home.system,
+        **daemon_status(call.engine.home, call.engine.agent.name),
         "role": "head" if is_head else None,
         "fault": "Ray does not answer." if is_head and not roster.transport_works else None,
         "jobs_running": len(state.paces),
         "jobs_waiting": sum(job.state in ("queued", "held") for job in state.jobs.values()),
+    }
+
+
+def daemon_status(home: Home, node: str) -> dict[str, object]:
+    """What a head's status and a member's have in common."""
+    return {
+        "running": True,
+        "pid": os.getpid(),
+        "version": __version__,
+        "home": home.path,
+        "node": node,
+        "system": home.system,
     }
 
 

@@ -33,15 +33,20 @@ class Enrolled(Struct, frozen=True):
 class Roster:
     def __init__(self, engine: Engine) -> None:
         self.members = engine.store.fact("members", dict[str, Enrolled]) or {}
-        # By name: why a machine that tried to join was turned away.
-        self.refusals: dict[str, str] = {}
         # Whether Ray answers. While it does not, a silent member is not taken to be at fault.
         self.transport_works = False
         self._engine = engine
         self._remotes: dict[str, RemoteNode] = {}
         self._lost_at_s: dict[str, float] = {}
+        self._refused: dict[str, tuple[str, float]] = {}
         self._ping_at_s = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def refusals(self) -> dict[str, str]:
+        """By name: why a machine is being turned away. One that has stopped trying is forgotten."""
+        since_s = time.monotonic() - wire.SILENCE_S
+        return {name: why for name, (why, at_s) in self._refused.items() if at_s > since_s}
 
     def begin(self) -> None:
         for name, member in self.members.items():
@@ -69,13 +74,16 @@ class Roster:
     def dismiss(self, name: str) -> None:
         """Raises `StoreError`, with nothing changed."""
         remaining = {each: member for each, member in self.members.items() if each != name}
-        self._engine.store.save((), {"members": remaining})
+        fleet = self._engine.state.fleet
+        drained = fleet.drained - {name, *(device.id for device in fleet.nodes[name].devices)}
+        self._engine.store.save((), {"members": remaining, "drained": sorted(drained)})
         self.members = remaining
         self._lost_at_s.pop(name, None)
         self._engine.nodes.pop(name, None)
         if remote := self._remotes.pop(name, None):
             remote.stream.send(wire.Dismissed())
         self._engine.dispatch(events.NodeLeft(time.time(), name))
+        self._engine.dispatch(events.Drained(time.time(), drained))
 
     async def attend(
         self, serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -112,7 +120,7 @@ class Roster:
                     case wire.Gone() if message.id in gone:
                         gone[message.id].set()
                     case events.Event():
-                        self._hear(remote, message)
+                        self._hear(hello, remote, message)
         finally:
             remote.close()
             for event in gone.values():
@@ -121,10 +129,11 @@ class Roster:
                 del self._remotes[remote.name], self._engine.nodes[remote.name]
                 self._lose(self._engine.state.fleet.nodes[remote.name])
 
-    def _hear(self, remote: RemoteNode, event: events.Event) -> None:
+    def _hear(self, hello: wire.Hello, remote: RemoteNode, event: events.Event) -> None:
         if isinstance(event, events.NodeJoined):
-            objection = self._clash(event.node) or self._record(remote, event.node)
-            if self._admit(remote, objection):
+            # Its name may have been taken since it said hello.
+            objection = self._objection(hello) or self._clash(event.node)
+            if self._admit(remote, objection or self._record(remote, event.node)):
                 self._enrol(remote)
         if self._remotes.get(remote.name) is remote:
             self._engine.dispatch(replace(event, at_s=time.time()))
@@ -148,7 +157,7 @@ class Roster:
         engine.homes[name] = remote.home
         remote.configure(engine.settings)  # They may have changed while it was joining.
         self._lost_at_s.pop(name, None)
-        self.refusals.pop(name, None)
+        self._refused.pop(name, None)
         logger.info("%s has joined", name)
 
     def _lose(self, node: Node) -> None:
@@ -157,7 +166,7 @@ class Roster:
 
     def _admit(self, remote: RemoteNode, objection: str | None) -> bool:
         if objection:
-            self.refusals[remote.name] = objection
+            self._refused[remote.name] = objection, time.monotonic()
             remote.stream.send(wire.Refused(objection))
             remote.close()
         return objection is None

@@ -1,4 +1,4 @@
-"""Which jobs "12", "12-40", "sweep" and "@" mean."""
+"""Which jobs "12", "12-40", "sweep", "bob/sweep" and "@" mean."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -73,10 +73,11 @@ def _ids(store: Store, user: str, word: str) -> list[int]:
         if latest := store.ids_of_user(user)[-1:]:
             return latest
         raise BadInputError("there is no latest job: you have none in the queue.")
-    owners = store.ids_in_group(word)
-    if user in owners or len(owners) == 1:
-        return owners.get(user) or owners.popitem()[1]
-    if owners:
-        raise BadInputError(f"{' and '.join(owners)} each have a group {quoted(word)}. Use ids.")
+    owners, (owner, _, group) = store.ids_in_group(word), word.partition("/")
+    if found := owners.get(user) or store.ids_in_group(group).get(owner):
+        return found
+    if other := next(iter(owners), None):
+        theirs = quoted(f"{other}/{word}")
+        raise BadInputError(f"you have no group {quoted(word)}. That of {other} is {theirs}.")
     hint = suggestion(word, store.groups(user))
     raise BadInputError(f"{quoted(word)} is not a job's id, a range or a group.{hint}")

@@ -1,6 +1,5 @@
 """From a request to the function that serves it, and from that to the reply."""
 
-import asyncio
 import inspect
 import logging
 import os
@@ -15,7 +14,7 @@ from wattshed.daemon import changes, nodes, outlook, queries, requests
 from wattshed.daemon.call import Call, Caller
 from wattshed.daemon.doctor import doctor
 from wattshed.daemon.engine import Engine
-from wattshed.daemon.listener import failure, reply, user_name
+from wattshed.daemon.listener import failure, reply, unless_gone, user_name
 from wattshed.daemon.submission import submit
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.daemon.waiting import Waiters
@@ -80,9 +79,11 @@ class Server:
         try:
             request: requests.Request = self._decoder.decode(line)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            system = self._engine.home.system
+            restart = "sudo systemctl restart wattshed" if system else "wattshed daemon stop"
             raise BadInputError(
                 f"the daemon does not understand the request: {error}. "
-                "After an upgrade, run: wattshed daemon stop"
+                f"After an upgrade, run: {restart}"
             ) from None
         return request
 
@@ -98,17 +99,8 @@ class Server:
         if not isinstance(request, requests.Wait):
             return await answer
         # A wait may last for weeks, so it is dropped when its client goes.
-        waiting, leaving = asyncio.create_task(answer), asyncio.ensure_future(gone())
-        try:
-            await asyncio.wait([waiting, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not waiting.done():
-                raise WattshedError("the client has gone.")
-            return waiting.result()
-        finally:
-            waiting.cancel()
-            leaving.cancel()
+        return await unless_gone(answer, gone)
 
     def _shut_down(self, call: Call, request: requests.Shutdown) -> None:
-        if call.caller.uid != os.geteuid():
-            raise WattshedError("only root may stop this host's daemon.")
+        call.caller.require_host_owner("stop this node's daemon")
         self._stop(request.restart)

@@ -9,6 +9,7 @@ import wattshed
 from wattshed.config.home import SYSTEM_HOME, SYSTEM_MARK, Home, default_home
 from wattshed.hardware.knobs.install import only_root_can_change
 from wattshed.host.files import write_atomically
+from wattshed.host.programs import python_command
 from wattshed.model.errors import BadInputError
 
 _PASSED_ON = ("LD_LIBRARY_PATH", "WATTSHED_RUN_DIR", "WATTSHED_SYSFS")
@@ -30,7 +31,7 @@ KillMode=process
 OOMPolicy=continue
 Restart=on-failure
 RestartSec=2
-# Bad settings, or a daemon that is already running.
+# Bad settings.
 RestartPreventExitStatus=2
 
 [Install]
@@ -79,7 +80,8 @@ def _unit_name(home: Home) -> str:
 
 
 def _unit_text(home: str, ordering: str = "") -> str:
-    words = [sys.executable, "-P", "-m", "wattshed", "daemon", "start", "--foreground"]
+    # A command may have started one, which systemd could neither watch nor restart.
+    words = python_command("wattshed", "daemon", "start", "--foreground", "--replace")
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables["WATTSHED_HOME"] = home
     return _TEMPLATE.format(

@@ -93,6 +93,7 @@ class JobViews:
             "after": job.after,
             "after_any": job.after_any,
             "service": spec.service,
+            "node_count": spec.nodes,
             "git": spec.git if shown else None,
             "attempts": [self._attempt(attempt, shown) for attempt in job.attempts],
             "socket": folder_of(self._home(job).attempts, job.key).socket if attached else None,

@@ -1,5 +1,6 @@
 """Doing things with a user's rights and no more, in a program that runs as root."""
 
+import errno
 import os
 import pwd
 import select
@@ -70,6 +71,23 @@ def acting_as(identity: Identity | None) -> Iterator[None]:
         call(set_groups, len(groups), tuple(groups))
 
 
+def open_as(identity: Identity | None, path: str | bytes, flags: int, mode: int = 0o600) -> int:
+    """Open a file that the user could open from a process of their own.
+
+    Whatever its rights, a thread may look into its own process through /proc/self, and from there
+    at any file that another thread has open.
+    """
+    with acting_as(identity):
+        file = os.open(path, flags, mode)
+        try:
+            if identity and not _is_within_reach(os.readlink(f"/proc/self/fd/{file}")):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        except OSError:
+            os.close(file)
+            raise
+    return file
+
+
 def become(identity: Identity) -> None:
     """For good, and with the user's groups alone."""
     os.setgroups(identity.groups)
@@ -100,6 +118,16 @@ def ask_as(identity: Identity, question: Callable[[], bytes], timeout_s: float) 
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
     return answer
+
+
+def _is_within_reach(real_path: str) -> bool:
+    try:
+        os.lstat(real_path)
+    except FileNotFoundError:  # It has been replaced since, in a folder that we may search.
+        pass
+    except OSError:
+        return False
+    return not real_path.startswith("/proc/")
 
 
 @cache

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from wattshed.config.home import Home
@@ -16,16 +18,19 @@ from wattshed.model.device import Node
 from wattshed.model.errors import WattshedError
 from wattshed.model.job import AttemptKey
 from wattshed.model.readings import Reading
-from wattshed.node import archive
+from wattshed.node.archive import Archive, LogQuery
 from wattshed.node.folder import folder_of, keys_in
 from wattshed.node.inventory import describe_node
-from wattshed.node.messages import Claim, Halt, Report, Steer
+from wattshed.node.messages import Claim, Halt, Owner, Report, Steer
 from wattshed.node.orders import hook_order, job_order
 from wattshed.node.power import PowerSurvey
+from wattshed.node.spans import take_spans
 from wattshed.node.tether import Launcher, Tether
 
 _FIRST_READING_TIMEOUT_S = 60.0
 _METER_TIMEOUT_S = 15.0
+# For each user. Cancelling a sweep ends all of its jobs at once, and each may have an --on-end.
+_HOOKS_AT_ONCE = 8
 
 
 class Agent:
@@ -49,7 +54,11 @@ class Agent:
         self._emit = emit
         self._meter = MeterLink(home.meter)
         self._meter_turn = asyncio.Lock()
+        self._archive = Archive(home)
         self._launcher = Launcher()
+        self._hook_turns: dict[Owner | None, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, _HOOKS_AT_ONCE)
+        )
         self._tethers: dict[AttemptKey, Tether] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._node: Node | None = None
@@ -85,7 +94,7 @@ class Agent:
 
     @property
     def attempts(self) -> int:
-        return len(self._tethers)
+        return sum(not key.hook for key in self._tethers)
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -106,19 +115,29 @@ class Agent:
                 discard = folder_of(home.attempts, key).discard
                 asyncio.get_running_loop().run_in_executor(None, discard)
 
-    async def read_log(self, query: archive.LogQuery) -> Piece | None:
-        return await asyncio.to_thread(archive.read_log, self.home, query)
+    async def read_log(self, query: LogQuery) -> Piece | None:
+        return await self._archive.read(query)
 
     def prune_logs(self, jobs: Sequence[int]) -> None:
-        archive.prune_logs(self.home, jobs)
+        self._archive.prune(jobs)
 
     async def take_spans(self, open_too: bool) -> spool.Batch:
         if open_too:
             await self.refresh(fresh=True)
-        return archive.take_spans(self.home, self.reading, open_too)
+        return take_spans(self.home, self.reading, open_too)
 
     def drop_spans(self, batch: spool.Batch) -> None:
         spool.drop(batch)
+
+    async def kill_attempts(self) -> list[int]:
+        """End all that runs here, as stale. Returns the ids of the jobs that were running."""
+        await self.join()
+        attempts = self.home.attempts
+        keys = [key for key in keys_in(attempts) if not folder_of(attempts, key).exit_record()]
+        for key in keys:
+            self._tether(key).send(Halt("stale"))
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        return sorted(key.job for key in keys if not key.hook)
 
     def let_go(self) -> None:
         """The supervisors run on, at their ceilings, until the next `join`."""
@@ -146,7 +165,9 @@ class Agent:
         return self._tethers[key]
 
     async def _follow(self, key: AttemptKey) -> None:
-        record = await self._tethers[key].follow()
+        order = self._tethers[key].order
+        async with self._hook_turns[order.owner] if key.hook and order else nullcontext():
+            record = await self._tethers[key].follow()
         if record.outcome.cause == "lost":
             await self.power.restore_orphans()
         if self.reading.gpus:

@@ -1,21 +1,22 @@
-"""What a node keeps on its own disk for the queue to ask after: logs, and its GPUs' energy."""
+"""The logs that a node keeps, as the queue reads and prunes them."""
 
+import asyncio
 import os
+import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 
-import msgspec
 from msgspec import Struct
 
 from wattshed.config.home import Home
-from wattshed.host.identity import IdentityError, acting_as, identity_of
+from wattshed.host.identity import IdentityError, identity_of
 from wattshed.host.log_file import Piece, read_piece
-from wattshed.metering import spool
-from wattshed.metering.statefile import StateFile
 from wattshed.model.errors import WattshedError
-from wattshed.model.readings import Reading
 from wattshed.model.text import unpack
 from wattshed.node.messages import Owner
+
+_TIMEOUT_S = 20.0
 
 
 class LogQuery(Struct, frozen=True, tag=True):
@@ -27,50 +28,45 @@ class LogQuery(Struct, frozen=True, tag=True):
     most_bytes: int
 
 
-class _MeterState(Struct):
-    spooler: spool.Spooler
+class Archive:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._reading: dict[str, asyncio.Future[Piece | None]] = {}
+
+    async def read(self, query: LogQuery) -> Piece | None:
+        """A log's file system may hang. That costs one thread of its own, and holds nobody up."""
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                while earlier := self._reading.get(query.path):
+                    await asyncio.wait([earlier])
+                result: Future[Piece | None] = Future()
+                threading.Thread(target=self._read_into, args=(result, query), daemon=True).start()
+                self._reading[query.path] = reading = asyncio.wrap_future(result)
+                reading.add_done_callback(lambda _: self._reading.pop(query.path))
+                return await asyncio.shield(reading)
+        except TimeoutError:
+            raise _unreadable("its file system does not answer") from None
+
+    def prune(self, jobs: Iterable[int]) -> None:
+        """A log that went to --output is the user's own, and stays."""
+        home = self._home
+        folders = [each.path for each in os.scandir(home.logs)] if home.system else [home.logs]
+        for name in (f"{job}{suffix}" for job in jobs for suffix in (".log", ".on-end.log")):
+            for folder in folders:
+                with suppress(OSError):
+                    os.unlink(os.path.join(folder, name))
+
+    def _read_into(self, result: Future[Piece | None], query: LogQuery) -> None:
+        """With its owner's rights, since the owner chose the path and may have made it a link."""
+        owner = query.owner or Owner("root", 0)
+        try:
+            user = identity_of(owner.name, owner.uid) if self._home.system else None
+            result.set_result(read_piece(unpack(query.path), query.offset, query.most_bytes, user))
+        except IdentityError:  # So the job never started here.
+            result.set_result(None)
+        except Exception as error:
+            result.set_exception(_unreadable(getattr(error, "strerror", None) or error))
 
 
-def read_log(home: Home, query: LogQuery) -> Piece | None:
-    """With its owner's rights, since the owner chose the path and may have made it a link."""
-    owner = query.owner or Owner("root", 0)
-    try:
-        user = identity_of(owner.name, owner.uid) if home.system else None
-    except IdentityError:
-        return None  # So the job never started here.
-    try:
-        with acting_as(user):
-            return read_piece(unpack(query.path), query.offset, query.most_bytes)
-    except OSError as error:
-        raise WattshedError(f"its log cannot be read: {error.strerror}.") from None
-
-
-def prune_logs(home: Home, jobs: Iterable[int]) -> None:
-    """A log that went to --output is the user's own, and stays."""
-    folders = [each.path for each in os.scandir(home.logs)] if home.system else [home.logs]
-    for name in (f"{job}{suffix}" for job in jobs for suffix in (".log", ".on-end.log")):
-        for folder in folders:
-            with suppress(OSError):
-                os.unlink(os.path.join(folder, name))
-
-
-def take_spans(home: Home, reading: Reading, open_too: bool) -> spool.Batch:
-    """An open span comes first, so that the whole span replaces it."""
-    unfinished = _open_spans(home, reading) if open_too else []
-    batch = spool.take(home.meter)
-    return spool.Batch((*unfinished, *batch.spans), batch.paths)
-
-
-def _open_spans(home: Home, reading: Reading) -> list[spool.Span]:
-    """What the meter has counted since its last span."""
-    try:
-        spooler = msgspec.json.decode(StateFile(home.meter).load() or b"", type=_MeterState).spooler
-    except msgspec.DecodeError:
-        return []
-    return [
-        spool.Span(gpu.id, spooler.start_s, gpu.measured_s - mark[1], gpu.energy_j - mark[0])
-        for gpu in reading.gpus
-        if gpu.energy_j is not None
-        and (mark := spooler.marks.get(gpu.id))
-        and gpu.measured_s > mark[1]
-    ]
+def _unreadable(why: object) -> WattshedError:
+    return WattshedError(f"its log cannot be read: {why}.")

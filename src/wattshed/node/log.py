@@ -6,7 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from wattshed.host.identity import Identity, acting_as
+from wattshed.host.identity import Identity, acting_as, open_as
 from wattshed.model.log_format import HEAD_BYTES, SEARCH_BYTES, cut_mark, find_cut
 from wattshed.node.allowance import Allowance
 from wattshed.node.flood import is_slow_to_draw, undrawn
@@ -37,8 +37,8 @@ class Log:
         flags = os.O_RDWR | os.O_CREAT | os.O_NOCTTY | (0 if append else os.O_TRUNC)
         with acting_as(user):
             self._path = os.path.realpath(path)
-            # A pipe that nobody reads must not keep an admin from cancelling the job.
-            self._file = os.open(path, flags | (os.O_NONBLOCK if user else 0), mode)
+        # A pipe that nobody reads must not keep an admin from cancelling the job.
+        self._file = open_as(user, path, flags | (os.O_NONBLOCK if user else 0), mode)
         status = os.fstat(self._file)
         self._is_regular = stat.S_ISREG(status.st_mode)
         self._settled_bytes = self._size_bytes = status.st_size

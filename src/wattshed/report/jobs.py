@@ -125,7 +125,7 @@ def job_details(job: View) -> str:
         ("directory", job["directory"]),
         ("asks for", _request(job)),
         ("after", ", ".join(map(str, job["after"] + job["after_any"]))),
-        ("devices", job["node"] and f"{format_devices(job)} on {', '.join(job['nodes'])}"),
+        ("devices", job["node"] and format_place(job)),
         ("address", job["address"]),
         ("submitted", f"{_full(job['submitted_at'])} by {job['user']}"),
         ("started", _full(job["started_at"])),
@@ -226,6 +226,12 @@ def format_devices(job: View) -> str:
     return f"{labels} ({types})" if types not in ("", "CPU") else labels or UNKNOWN
 
 
+def format_place(job: View) -> str:
+    """In a cluster, the devices' labels already name their nodes."""
+    is_named = any("/" in label for label in job["device_labels"])
+    return format_devices(job) + ("" if is_named else f" on {job['node']}")
+
+
 def _sources(job: View) -> str:
     sources = job["energy_source"]
     parts = [f"GPU {sources['gpu'] or 'unknown'}"] if job["gpus"] and job["devices"] else []
@@ -275,6 +281,7 @@ def _request(job: View) -> str:
         job["gpu_mem_bytes"] and f"{format_size(job['gpu_mem_bytes'])} of GPU memory",
         job["cpus"] and counted(job["cpus"], "CPU"),
         job["mem_bytes"] and f"{format_size(job['mem_bytes'])} of memory",
+        job["node_count"] > 1 and f"on each of {job['node_count']} nodes",
         job["priority"] and f"priority {job['priority']}",
         job["time_limit_s"] and f"a time limit of {format_duration(job['time_limit_s'])}",
         job["retries"] and f"retries: {job['retries']}",

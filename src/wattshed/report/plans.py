@@ -7,7 +7,14 @@ from wattshed.model.deadlines import format_near, from_iso
 from wattshed.model.text import counted, shorten
 from wattshed.model.type_names import short_type
 from wattshed.model.units import UNKNOWN, format_duration, format_energy, format_power
-from wattshed.report.jobs import BASES, format_devices, format_sharing, format_when
+from wattshed.report.jobs import (
+    BASES,
+    format_devices,
+    format_place,
+    format_sharing,
+    format_when,
+    join_labels,
+)
 from wattshed.report.table import render_fields, render_table
 
 View = Mapping[str, Any]
@@ -23,6 +30,8 @@ def timeline(plan: View, width: int) -> str:
         span_s *= 1.2
     names = [f"{each['label']} {short_type(each['type'])}" for each in plan["devices"]]
     names = [shorten(name.removesuffix(" CPU"), 24) for name in names]
+    if len(set(nodes := [each["node"] for each in plan["devices"]])) > 1:
+        names = [f"{shorten(node, 16)}/{name}" for node, name in zip(nodes, names, strict=True)]
     columns = max(width - max(map(len, names), default=0) - 2, 30)
     rows = [
         (label, _lane(own, now_s, span_s, columns))
@@ -100,7 +109,7 @@ def _axis(now_s: float, span_s: float, columns: int) -> str:
 def _slot_table(slots: Sequence[View], now_s: float, width: int) -> str:
     header = ("ID", "DEVICE", "START", "END", "LIMIT", "ENERGY", "DEADLINE", "NAME")
     rows = [
-        (str(slot["job"]), ",".join(slot["device_labels"]), *_figures(slot, now_s), _named(slot))
+        (str(slot["job"]), join_labels(slot["device_labels"]), *_figures(slot, now_s), _named(slot))
         for slot in slots
     ]
     return render_table(header, rows, right=("ID", "LIMIT", "ENERGY"), width=width)
@@ -134,4 +143,4 @@ def _figures(slot: View, now_s: float) -> tuple[str, ...]:
 
 def _place(place: View) -> str:
     limit = f" at {format_power(place['limit_w'])}" if place["limit_w"] else ""
-    return f"{format_devices(place)} on {place['node']}{limit}"
+    return f"{format_place(place)}{limit}"
