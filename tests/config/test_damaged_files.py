@@ -15,6 +15,7 @@ from wattshed.model.deadlines import parse_past_time
 from wattshed.model.errors import BadInputError
 from wattshed.model.job import JobSpec
 from wattshed.predict.occupancy.recordings import summarise_recording
+from wattshed.serve.load.trace import read_trace
 from wattshed.simulation.reading import read_workload
 
 JOBS = """[defaults]
@@ -173,6 +174,9 @@ def test_a_slip_is_named(read, kind, old, new, message):
 def test_what_a_spreadsheet_made_of_dates_and_ids_is_pointed_out(read):
     _, remarks = read(read_workload, "name,arrival,A100\na,46402.375,60\nb,46403.5,60")
     assert "46402.375 is taken as seconds" in remarks[0]
+    with pytest.raises(BadInputError, match="may be a spreadsheet's number for a date"):
+        read(read_trace, "timestamp\n46402.375\n46402.5")
+    assert read(read_trace, "time_s\n46402.375\n46402.5").times_s == [0, 0.125]
     with pytest.raises(BadInputError, match="Every JobID is that of a step"):
         read(read_workload, "JobID,Submit,Elapsed\n12.0,2027-01-01T00:00:00,01:00")
 

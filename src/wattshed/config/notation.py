@@ -104,6 +104,11 @@ class Notation:
         return {first > 12 for first, second in pairs if max(first, second) > 12}
 
 
+def may_be_a_day(number: float) -> bool:
+    """A spreadsheet holds a date from 2015 to 2050 as such a number, and may export it so."""
+    return 42_005 <= number < 54_789
+
+
 def _decimal_mark_in(plain: str) -> str | None:
     """The decimal mark that this number alone proves."""
     marks = re.findall("[.,]", plain)

@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from wattshed.config.notation import Notation
+from wattshed.config.notation import Notation, may_be_a_day
 from wattshed.config.sheet import Row, Sheet, find_sheet, key_of, lines_of
 from wattshed.config.text_files import read_text
 from wattshed.model.errors import BadInputError, located
@@ -114,6 +114,12 @@ def _times(rows: list[Row], header: Row, column: int | None, notation: Notation)
             times_s.append(_time(row.at(column), unit_s, notation))
         except BadInputError as error:
             raise BadInputError(f"{row.place}: {error}") from None
+    bare = unit_s is None and rows and rows[0].at(column)[:5].isdecimal()
+    if bare and all(map(may_be_a_day, times_s)):
+        raise BadInputError(
+            f"{rows[0].place}: {quoted(rows[0].at(column))} may be a spreadsheet's number for a "
+            'date. Format the column as dates, or head it "time_s" if it holds seconds.'
+        )
     return times_s
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
-from wattshed.config.notation import Notation
+from wattshed.config.notation import Notation, may_be_a_day
 from wattshed.config.sheet import Row, Sheet, key_of
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.profile import Point
@@ -23,8 +23,6 @@ _BLANKS = frozenset({"", "-", "--", "\u2013", "\u2014", "n/a", "#n/a", "na", "no
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _MAX_WHOLE = 1_000_000
 _MAX_WATTS = 10_000
-# A spreadsheet holds a date from 2015 to 2050 as one of these numbers.
-_SERIAL_DAYS = (42_005, 54_789)
 
 
 def read_table(sheet: Sheet, order: ClusterOrder) -> Trace:
@@ -41,7 +39,7 @@ def read_table(sheet: Sheet, order: ClusterOrder) -> Trace:
         f"Row {row.number}, {quoted(next(filter(None, row.cells)))}, is not a job. It was left out."
         for row in table.remarks
     ]
-    if trace.jobs and all(_SERIAL_DAYS[0] <= job.arrival_s < _SERIAL_DAYS[1] for job in trace.jobs):
+    if trace.jobs and all(may_be_a_day(job.arrival_s) for job in trace.jobs):
         trace.assumptions.append(
             f"An arrival such as {trace.jobs[0].arrival_s:.10g} is taken as seconds. If it is a "
             "spreadsheet's number for a date, format the column as dates and save it again."
