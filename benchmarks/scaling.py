@@ -1,6 +1,6 @@
 """CPU time and memory at a usual size and at ten times that, and how soon a limit is refused.
 
-    python benchmarks/scaling.py [--repeats N] [WORD...]      only the rows that have one of these words
+    python benchmarks/scaling.py [--repeats N] [WORD...]     only rows with one of these words
 
 Each measurement has a process and a queue of its own, and counts the daemon's CPU time with the
 client's. Memory is the rise in their peak resident size. The inputs are made up.
