@@ -1,6 +1,7 @@
 """Nodes that come and go, and jobs that span them."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.builders import Bench, node
 from wattshed.control import events
@@ -8,6 +9,7 @@ from wattshed.control.instructions import RunHook, Start, Stop
 from wattshed.model.energy import Energy
 from wattshed.model.errors import BadInputError
 from wattshed.model.job import Outcome, Usage
+from wattshed.model.plan import Plan, Slot
 
 A, B = node("V100", "V100", name="a"), node("V100", "V100", name="b")
 
@@ -120,6 +122,19 @@ def test_a_span_that_has_failed_for_good_does_not_wait_for_a_lost_node(bench, re
     bench.exit(wide, 1, node="a")
     bench.tell(events.NodeOverdue(bench.now_s, "b"))
     assert bench.state.state_of(wide) == state
+
+
+def test_a_job_whose_gpu_has_vanished_still_holds_its_memory():
+    machine = node("V100", "V100", memory_bytes=64)
+    bench = Bench(machine)
+    first = bench.submit(mem_bytes=40)
+    left = tuple(each for each in machine.devices if each.id not in first.attempts[0].devices)
+    bench.tell(events.NodeChanged(bench.now_s, replace(machine, devices=left)))
+    second = bench.submit(mem_bytes=40)
+    bench.tell(events.PlanReady(0, Plan(0, (Slot(second.id, "n", (left[0].id,), 0, 1),))))
+    assert second.state == "queued"
+    bench.exit(first, 1)
+    assert second.state == "running"
 
 
 def test_two_spanning_jobs_meet_at_different_ports(bench):

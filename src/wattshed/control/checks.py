@@ -48,6 +48,6 @@ def _group_has_room(state: QueueState, job: Job) -> bool:
 def _host_has_room(state: QueueState, job: Job, name: str) -> bool:
     if not (job.needs.cpus or job.needs.mem_bytes):
         return True
-    node = state.cluster.nodes[name]
-    present = {id for device in node.devices for id in state.jobs_on(device.id)}
-    return has_room(node, job.needs, [state.jobs[id].needs for id in present])
+    # Not by the node's devices: a job keeps its memory when its GPU drops off the bus.
+    present = [each.needs for each in state.jobs_at(name)]
+    return has_room(state.cluster.nodes[name], job.needs, present)
