@@ -128,8 +128,8 @@ def test_a_malformed_request_gets_an_error_and_the_helper_goes_on(helper, reques
 
 def test_setup_lays_out_a_scratch_root_and_remove_undoes_it(tmp_path):
     root, home = tmp_path / "root", Home(tmp_path / "home")
-    words = ["power", "setup", "--root", root, "--home", home.path, "--group", "gpu"]
-    done = wattshed(*words, "--user", pwd.getpwuid(os.geteuid()).pw_name, umask=0)
+    words = ["power", "setup", "--root", root, "--home", home.path, "--unix-group", "gpu"]
+    done = wattshed(*words, "--owner", pwd.getpwuid(os.geteuid()).pw_name, umask=0)
     assert done.returncode == 0, done.stderr
     assert "Left to run: groupadd --force --system gpu" in done.stdout
     unit = (root / install.UNIT[1:]).read_text()
@@ -151,7 +151,7 @@ def test_setup_writes_the_config_as_the_user_who_ran_sudo(tmp_path, public_folde
 
 
 def test_a_group_that_is_no_name_is_refused(tmp_path):
-    done = wattshed("power", "setup", "--root", tmp_path, "--group", "a\nExecStart=/bin/sh")
+    done = wattshed("power", "setup", "--root", tmp_path, "--unix-group", "a\nExecStart=/bin/sh")
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
 
 

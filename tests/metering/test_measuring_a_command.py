@@ -48,7 +48,7 @@ def test_each_device_is_reported_with_its_source(nvml, sysfs):
 
 
 def test_power_is_sampled_often_and_the_costly_counter_once_a_second(nvml, tmp_path):
-    result, _ = measured("--trace", tmp_path / "watts.csv", "--", *python(BUSY))
+    result, _ = measured("--csv", tmp_path / "watts.csv", "--", *python(BUSY))
     assert nvml[0].counter_calls <= 3 + result["seconds"]  # The list of cards, the start, the end.
     assert nvml[0].counter_calls < len((tmp_path / "watts.csv").read_text().splitlines())
     assert (result["devices"][0]["source"], result["devices"][0]["peak_w"]) == ("counter", 200)
@@ -65,7 +65,7 @@ def test_without_json_the_commands_streams_and_status_are_its_own(sysfs):
 
 def test_an_idle_baseline_and_a_trace(nvml, tmp_path):
     trace = tmp_path / "watts.csv"
-    result, _ = measured("--device", 0, "--idle", "1s", "--trace", trace, "--", *python(BUSY))
+    result, _ = measured("--device", "gpu0", "--idle", "1s", "--csv", trace, "--", *python(BUSY))
     idle_w = result["devices"][0]["idle_w"]
     assert idle_w == pytest.approx(35, rel=0.3)
     above_j = result["energy_j"] - idle_w * result["seconds"]
@@ -141,7 +141,7 @@ def test_every_form_of_cuda_visible_devices(listed, indices):
         ([""], "cannot run"),
         (["--idle", "5", "true"], "needs a unit"),
         (["--device", "3", "true"], "The choices are: 0 (NVIDIA A100"),
-        (["--trace", "/no/such/folder", "true"], "--trace /no/such/folder"),
+        (["--csv", "/no/such/folder", "true"], '--csv: "/no/such/folder" cannot be written'),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(nvml, words, said):
@@ -150,5 +150,5 @@ def test_bad_input_is_refused_with_its_cause(nvml, words, said):
 
 
 def test_a_full_disk_costs_the_trace_and_nothing_else(sysfs):
-    result, done = measured("--trace", "/dev/full", "true")
+    result, done = measured("--csv", "/dev/full", "true")
     assert (result["exit_code"], "incomplete" in done.stderr) == (0, True)

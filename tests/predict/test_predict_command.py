@@ -102,7 +102,15 @@ def test_with_no_gpu_here_every_known_one_is_shown(capsys):
 
 
 def test_a_profile_gives_the_planner_the_jobs_length_on_each_gpu(capsys):
-    words = ["lab_models.py:mlp", "--gpu", "T4,A100", "--steps", "5000", "--profile", "job.json"]
+    words = [
+        "lab_models.py:mlp",
+        "--gpu",
+        "T4,A100",
+        "--steps",
+        "5000",
+        "--save-profile",
+        "job.json",
+    ]
     got = predicted(capsys, *words)
     profile = read_profile("job.json").profile
     assert profile.basis == "predicted"
@@ -121,8 +129,8 @@ def test_a_profile_gives_the_planner_the_jobs_length_on_each_gpu(capsys):
         ("lab_models.py:mlp --input 3by4", "not the shape of one sample"),
         ("lab_models.py:mlp --input 99999x99999x99999", "larger than any GPU"),
         ("lab_models.py:mlp --batch 0", "not a whole number from 1"),
-        ("lab_models.py:mlp --profile p.json", "Add --steps"),
-        ("lab_models.py:mlp --steps 1 --profile no/p.json", "cannot write no/p.json"),
+        ("lab_models.py:mlp --save-profile p.json", "Add --steps"),
+        ("lab_models.py:mlp --steps 1 --save-profile no/p.json", '"no/p.json" cannot be written'),
         ("lab_models.py:mpl", 'Did you mean "mlp"?'),
         ("lab_models.py:broken", "ZeroDivisionError"),
         ("lab_models.py:not_a_model", "returned a list"),
@@ -130,6 +138,9 @@ def test_a_profile_gives_the_planner_the_jobs_length_on_each_gpu(capsys):
         ("missing.onnx", "No such file"),
         ("timm:resnet5o", 'Did you mean "resnet50"?'),
         ("timm:resnet18 --input 224", "channels x height x width"),
+        ("lab_models.py", 'as in "lab_models.py:build"'),
+        ("google/gemma-2b", 'Did you mean "hf:google/gemma-2b"?'),
+        ("timm:resnet18 --gpus 1", 'Did you mean "--gpu"?'),
         ("resnet50", 'Did you mean "timm:resnet50"?'),
     ],
 )

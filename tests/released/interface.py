@@ -4,9 +4,11 @@
 """
 
 import argparse
+import dataclasses
 import inspect
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import msgspec
 
@@ -16,11 +18,25 @@ from wattshed.config.settings import Settings
 
 PINNED = Path(__file__).with_name("interface.txt")
 PUBLIC = ("wattshed", "wattshed.train", "wattshed.predict")
+# What public calls return. People read these, but neither import nor make them.
+RESULTS = {
+    "measure()": "wattshed.metering.measure:Measurement",
+    "measure().devices[]": "wattshed.metering.window:Part",
+    "predict.Prediction.operators[]": "wattshed.predict.forecast:OperatorCost",
+    "train.FitResult.evaluations[]": "wattshed.train.fitting:Evaluation",
+    "train.Race.trials[]": "wattshed.train.standings:Trial",
+}
 
 
 def present():
     commands = (line for name in COMMANDS for line in _command(name, build_parser(name)))
-    return {*commands, *(line for name in PUBLIC for line in _module(name)), *_keys("", Settings)}
+    names = (line for name in PUBLIC for line in _module(name))
+    results = (
+        line
+        for name, place in RESULTS.items()
+        for line in _members(f"wattshed.{name}", resolve_name(place))
+    )
+    return {*commands, *names, *results, *_keys("", Settings)}
 
 
 def pinned():
@@ -47,19 +63,21 @@ def _module(name):
 def _name(name, thing):
     yield f"python {name}"
     if inspect.isclass(thing):
-        ours = [base for base in thing.__mro__ if base.__module__.startswith("wattshed")]
-        for member in {
-            each for base in ours for each in (*vars(base), *inspect.get_annotations(base))
-        }:
-            if not member.startswith("_"):
-                yield from _name(f"{name}.{member}", getattr(thing, member, None))
-        thing = thing.__init__
+        yield from _members(name, thing)
+        thing = None if dataclasses.is_dataclass(thing) else thing.__init__
     if inspect.isfunction(thing):
         parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self"]
         for place, each in enumerate(parameters):
             where = f" at {place}" if each.kind == each.POSITIONAL_OR_KEYWORD else ""
             optional = "" if each.default is each.empty else " optional"
             yield f"python {name}({each.name}{where}{optional})"
+
+
+def _members(name, kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("wattshed")]
+    for member in {each for base in ours for each in (*vars(base), *inspect.get_annotations(base))}:
+        if not member.startswith("_"):
+            yield from _name(f"{name}.{member}", getattr(kind, member, None))
 
 
 def _keys(prefix, kind):

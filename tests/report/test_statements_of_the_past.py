@@ -77,8 +77,8 @@ def test_a_job_across_the_periods_end_is_charged_for_its_time_inside():
 def test_what_is_unknown_is_null_and_is_said():
     report = json_of(statement(history(entry(1, 0, 1, None)), cost=Cost()))
     assert report["rows"][0]["energy_j"] is report["total"]["cost"] is None
-    assert "GPU energy of 1 job is unknown" in report["remarks"][1]
-    assert "per_kwh and co2_kg_per_kwh" in report["remarks"][2]
+    assert "GPU energy of 1 job is unknown" in report["notes"][1]
+    assert "per_kwh and co2_kg_per_kwh" in report["notes"][2]
 
 
 def test_a_long_table_adds_its_smallest_jobs_into_one_row():

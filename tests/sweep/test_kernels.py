@@ -36,7 +36,7 @@ def points_of(tmp_path, *words):
 def test_every_kernel_agrees_with_numpy_in_both_precisions(sysfs, tmp_path, framework):
     if framework == "torch" and not shutil.which("g++"):
         pytest.skip("needs g++, for torch.compile")
-    words = ["--device", "cpu", "--framework", framework, "--precision", "single,double"]
+    words = ["--device", "cpu", "--framework", framework, "--precision", "fp32,double"]
     points = points_of(tmp_path, *words)
     assert [point["error"] for point in points] == [None] * 12
     assert {point["kernel"] for point in points if point["seconds"] > 0} == set(KERNELS)
@@ -76,7 +76,7 @@ main(["power", "sweep", "--device", "cpu", "--framework", "jax,pytorch", "--dry-
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_the_check_refuses_a_wrong_answer_or_a_lower_precision(kernel):
-    problem = make_problem(kernel, "double", 0.01, on_gpu=False)
+    problem = make_problem(kernel, "fp64", 0.01, on_gpu=False)
     problem.check(problem.expected)
     for wrong in (problem.expected * 1.05, problem.expected.astype(np.float32)):
         with pytest.raises(ValueError, match="the result"):

@@ -88,7 +88,7 @@ def test_a_commands_words_stay_text_in_the_page_and_the_spreadsheet():
 
 
 def test_each_pass_is_shuffled_and_keeps_a_frameworks_runs_together(tmp_path):
-    workloads = tuple(Workload(k, f, "single") for k in "abc" for f in ("jax", "torch"))
+    workloads = tuple(Workload(k, f, "fp32") for k in "abc" for f in ("jax", "torch"))
     sweep = sweep_of([100, 150, 200], workloads)
     journal = Journal(str(tmp_path), sweep)
     order = shuffled(sweep, journal.missing(2), seed=1)

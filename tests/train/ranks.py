@@ -84,7 +84,7 @@ def overflow_on_one_rank():
     data = [
         (*batch, 1e3 if n == 1 else 1e-3) for n, batch in enumerate(batches(8, dtype=torch.float32))
     ]
-    options = {"loss": lambda m, b: loss(m, b) * b[2], "precision": "fp16"}
+    options = {"loss": lambda m, b: loss(m, b) * b[2], "mixed_precision": "fp16"}
     return [
         trained(data, mlp(dtype=torch.float32), rule=rule, **options).state_dict()
         for rule in ("sma", "average")

@@ -179,7 +179,7 @@ def test_a_weight_that_the_forward_pass_moves_still_reaches_the_central_model():
 
 def test_under_autocast_an_engine_with_other_dtypes_is_not_used():
     data = batches(8, dtype=torch.float32)
-    each, difference = beside_the_loop(mlp(dtype=torch.float32), data, precision="bf16")
+    each, difference = beside_the_loop(mlp(dtype=torch.float32), data, mixed_precision="bf16")
     assert "returns torch.float32 where the loop returns torch.bfloat16" in said(each)
     assert (each.engine, difference) == ("loop", 0)
 

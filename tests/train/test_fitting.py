@@ -149,7 +149,7 @@ def test_complex_and_channels_last_parameters_train_as_in_plain_pytorch():
 def test_mixed_precision_learns_and_keeps_float32_weights(precision, rule):
     dtypes, model = set(), mlp(dtype=torch.float32)
     model[0].register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
-    each = trainer(model, precision=precision, rule=rule, clip_norm=5.0)
+    each = trainer(model, mixed_precision=precision, rule=rule, clip_norm=5.0)
     losses = each.fit(batches(80, dtype=torch.float32), 3).losses
     assert dtypes == {torch.bfloat16 if precision == "bf16" else torch.float16}
     assert losses[-1] < 0.6 * losses[0]
@@ -158,7 +158,10 @@ def test_mixed_precision_learns_and_keeps_float32_weights(precision, rule):
 
 def test_an_overflow_skips_that_learners_step_alone():
     each = trainer(
-        mlp(dtype=torch.float32), loss=lambda m, b: loss(m, b) * b[2], learners=2, precision="fp16"
+        mlp(dtype=torch.float32),
+        loss=lambda m, b: loss(m, b) * b[2],
+        learners=2,
+        mixed_precision="fp16",
     )
     weights = each._run.team.learners.weights[0]
     before = weights.clone()

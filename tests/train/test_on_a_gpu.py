@@ -45,10 +45,10 @@ def test_whatever_auto_chooses_trains_a_difficult_model_as_the_loop_does(case, r
     assert not [one for one in recwarn if "flatten_parameters" in str(one.message)]
 
 
-@pytest.mark.parametrize("precision", ["full", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 def test_graphs_train_in_every_precision(precision):
     data = batches(30, shape=(2, 6, 6), dtype=torch.float32)
-    options = {"precision": precision, "clip_norm": 1.0, "device": "cuda"}
+    options = {"mixed_precision": precision, "clip_norm": 1.0, "device": "cuda"}
     each, difference = beside_the_loop(cnn().float(), data, "graphs", **options)
     assert each.engine == "graphs", said(each)
     assert difference < 1e-2

@@ -4,7 +4,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.train.toys import batches, gap, loss, mlp, sgd
 from wattshed import BadInputError
-from wattshed.train import Evaluation, Race, Trial, race
+from wattshed.train import Race, race
+from wattshed.train.fitting import Evaluation
+from wattshed.train.standings import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for the sensors")
 INPUTS, LABELS = batches(1, size=400)[0]

@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add_json_option(parsers[name])
     for action in (parsers["init"], parsers["join"]):
         action.add_argument("--address", metavar="IP", help="where the other nodes reach this one")
-        action.add_argument("--name", help="this node's name (default: the host's)")
+        action.add_argument("--name", metavar="NAME", help="this node's name (default: the host's)")
     source = parsers["init"].add_mutually_exclusive_group()
     source.add_argument(
         "--port", type=int, metavar="N", help=f"for Ray (default {joining.DEFAULT_PORT})"

@@ -7,11 +7,16 @@ import os
 import re
 import sys
 
-from wattshed.cli.output import note, print_json, terminal_width
+from wattshed.cli.output import note, print_json, print_table
 from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.shared_options import (
+    add_device_option,
+    add_html_option,
+    add_seed_option,
+    positive_duration,
+)
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import printable, quoted
-from wattshed.model.units import parse_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +29,7 @@ _INTERRUPTED = 130
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add, duration = parser.add_argument, typed(_positive_duration)
+    add = parser.add_argument
     add(
         "urls",
         nargs="+",
@@ -44,21 +49,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RATES",
         help="requests a second, such as 100,200 (default: find the highest that holds)",
     )
-    add("--duration", type=duration, help="how long each rate is held (default: 10s)")
-    add("--slo", help='such as "p99=50ms", or "ttft_p99=1s,itl_p99=50ms"')
-    add("--arrivals", choices=("poisson", "constant"), help="(default: poisson)")
+    add(
+        "--duration",
+        type=positive_duration,
+        metavar="DURATION",
+        help="how long each rate is held (default: 10s)",
+    )
+    add(
+        "--slo",
+        metavar="BOUNDS",
+        help='the latency to hold, such as "p99=50ms", or "ttft_p99=1s,itl_p99=50ms"',
+    )
+    add(
+        "--arrivals",
+        choices=("poisson", "constant"),
+        help="at random, or evenly spaced (default: poisson)",
+    )
     add("--trace", metavar="FILE", help="replay a table of arrival times and token counts")
     add("--body", metavar="FILE", help="requests as JSON, sent in turn (default: made up)")
     add("--header", action="append", default=[], metavar="'NAME: VALUE'", help="one more header")
     add(
         "--timeout",
-        type=duration,
+        type=positive_duration,
         metavar="DURATION",
         help="when a request counts as failed (default: 1m, or 5m for openai)",
     )
-    add("--device", metavar="IDS", help="the GPUs to meter, by index or id, or cpu (default: all)")
-    add("--seed", type=int, default=0, metavar="N", help="for the Poisson arrivals")
-    add("--html", metavar="FILE", help="write a report with charts")
+    add_device_option(parser, "count", "all")
+    add_seed_option(parser, "the random arrivals", default=0)
+    add_html_option(parser)
     add_json_option(parser)
     describe(
         parser,
@@ -78,8 +96,6 @@ def _run(arguments: argparse.Namespace) -> int:
     from wattshed.serve.load.sweep import measure_load
 
     order = _order(arguments)
-    if arguments.html is not None:
-        _check_writable(arguments.html)
     result = measure_load(order, note)
     if arguments.json:
         print_json(to_json(result))
@@ -116,7 +132,6 @@ def _order(arguments: argparse.Namespace) -> Order:
     with located("--slo"):
         slo = None if arguments.slo is None else parse_slo(arguments.slo)
     protocol = arguments.protocol or targets[0].implied or "oip"
-    devices = arguments.device and tuple(filter(None, map(str.strip, arguments.device.split(","))))
     return Order(
         targets=targets,
         model=arguments.model,
@@ -130,8 +145,8 @@ def _order(arguments: argparse.Namespace) -> Order:
         duration_s=arguments.duration,
         timeout_s=arguments.timeout or (_TOKENS_TIMEOUT_S if protocol == "openai" else _TIMEOUT_S),
         slo=slo,
-        devices=devices or None,
-        seed=abs(arguments.seed),
+        devices=arguments.device,
+        seed=arguments.seed,
     )
 
 
@@ -149,32 +164,12 @@ def _rates(text: str) -> tuple[float, ...]:
     return tuple(map(float, words))
 
 
-def _positive_duration(text: str) -> float:
-    if (seconds := parse_duration(text)) < 0.001:
-        raise BadInputError(f"{quoted(text)} is too short.")
-    return seconds
-
-
-def _check_writable(path: str) -> None:
-    """Now, and not after minutes of measuring."""
-    folder = os.path.dirname(path) or "."
-    place = path if os.path.exists(path) else folder
-    if (
-        not path
-        or os.path.isdir(path)
-        or not os.path.isdir(folder)
-        or not os.access(place, os.W_OK)
-    ):
-        raise BadInputError(f"--html: {quoted(path)} cannot be written.")
-
-
 def _print_result(result: LoadResult) -> None:
-    from wattshed.report.table import render_table
     from wattshed.serve.load import answers
     from wattshed.serve.load.tables import VERDICT, point_table
 
     header, rows = point_table(result.points)
-    print(render_table(header, rows, right=set(header) - {VERDICT}, width=terminal_width()))
+    print_table(header, rows, right=set(header) - {VERDICT})
     print()
     said = answers.capacity_text(result), answers.cost_text(result), answers.packing_text(result)
     for text in filter(None, (*said, answers.limit_of(result).text)):

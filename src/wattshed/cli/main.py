@@ -15,6 +15,12 @@ from wattshed.model.text import quoted
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
+# Words that people try, and that spelling alone would send to the wrong command or to none.
+_MEANT = {
+    **{action: f"power {action}" for action in ("setup", "sweep", "restore")},
+    **dict.fromkeys(("list", "ps", "queue", "status"), "ls"),
+    **dict.fromkeys(("kill", "rm", "stop"), "cancel"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +65,8 @@ def _dispatch(words: list[str]) -> int:
     if not words or words[0][:1] in "-@0123456789":
         words = ["ls", *words]
     if words[0] not in COMMANDS:
-        hint = suggestion(words[0], COMMANDS)
+        meant = _MEANT.get(words[0])
+        hint = f' Did you mean "{meant}"?' if meant else suggestion(words[0], COMMANDS)
         raise BadInputError(f"{quoted(words[0])} is not a command.{hint} See: wattshed --help")
     arguments = build_parser(words[0]).parse_args(words[1:])
     status: int = arguments.run(arguments)

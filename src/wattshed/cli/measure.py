@@ -4,27 +4,26 @@ import argparse
 import gc
 
 from wattshed.cli.parsing import add_command_argument, add_json_option, describe, typed
+from wattshed.cli.shared_options import add_device_option, output_file
 from wattshed.model.units import parse_duration
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", metavar="IDS", help="GPUs by index or id, or cpu (default: those visible)"
-    )
+    add_device_option(parser, "count", "those visible")
     parser.add_argument(
         "--idle",
         type=typed(parse_duration),
         metavar="DURATION",
         help="first measure the idle draw for so long, and also report the energy above it",
     )
-    parser.add_argument("--trace", metavar="FILE", help="write the watts over time, as CSV")
+    parser.add_argument("--csv", type=output_file, metavar="FILE", help="write the watts over time")
     add_json_option(parser)
     add_command_argument(parser, "the command to run, with its arguments")
     describe(
         parser,
         _run,
         "wattshed measure -- python train.py",
-        "wattshed measure --idle 5s --trace watts.csv -- python train.py",
+        "wattshed measure --idle 5s --csv watts.csv -- python train.py",
     )
 
 

@@ -30,7 +30,7 @@ def run_measure(arguments: argparse.Namespace) -> int:
         sampler = Sampler(probe.survey)
         first = sampler.sample()
         gpus, environment = _choose_gpus(first, arguments.device)
-        with _trace_file(arguments.trace, Window(first, gpus).columns) as trace:
+        with _trace_file(arguments.csv, Window(first, gpus).columns) as trace:
             idle = measure_idle(sampler, gpus, arguments.idle) if arguments.idle else None
             ended = measure_command(
                 command, environment, sampler, gpus, output_to_stderr=arguments.json, trace=trace
@@ -50,11 +50,12 @@ def run_measure(arguments: argparse.Namespace) -> int:
     return exit_code
 
 
-def _choose_gpus(first: Reading, names: str | None) -> tuple[list[GpuReading], dict[str, str]]:
+def _choose_gpus(
+    first: Reading, names: Sequence[str] | None
+) -> tuple[list[GpuReading], dict[str, str]]:
     environment = dict(os.environ)
     if names is not None:
-        wanted = [name.strip() for name in names.split(",") if name.strip() != "cpu"]
-        return named_gpus(first.gpus, wanted), environment
+        return named_gpus(first.gpus, names), environment
     if order_in_doubt(first.gpus, environment):
         environment[CUDA_ORDER] = "PCI_BUS_ID"
         note(f"Setting {CUDA_ORDER}=PCI_BUS_ID, so that the GPUs used are the ones measured.")
@@ -69,7 +70,7 @@ def _trace_file(path: str | None, columns: list[str]) -> Iterator[Trace | None]:
     try:
         file = open(path, "w")  # noqa: SIM115 - a full disk must not end the command, so see below
     except OSError as error:
-        raise BadInputError(f"--trace {path}: {error.strerror}.") from None
+        raise BadInputError(f"--csv {path}: {error.strerror}.") from None
 
     def write(seconds: float, watts: dict[str, float]) -> None:
         cells = (f"{watts[column]:.1f}" if column in watts else "" for column in columns)
@@ -95,7 +96,7 @@ def _cautions(first: Reading, ended: Ended) -> list[str]:
 
 
 def _idle_w(idle: Result) -> dict[str, float | None]:
-    return {part.id: None if part.source == "estimated" else part.mean_w for part in idle.devices}
+    return {part.id: None if part.source == "estimated" else part.power_w for part in idle.devices}
 
 
 def _above_idle_j(result: Result, idle: Result) -> float | None:
@@ -113,13 +114,13 @@ def _as_json(result: Result, idle: Result | None) -> dict[str, object]:
 
 
 def _as_text(result: Result, idle: Result | None, gpus: Sequence[GpuReading]) -> str:
-    indices = {gpu.id: f"GPU {gpu.index}: " for gpu in gpus}
-    header = ["device", "energy", "mean", "peak", *(["idle"] if idle else []), "source"]
+    indices = {gpu.id: f"gpu{gpu.index} " for gpu in gpus}
+    header = ["DEVICE", "ENERGY", "POWER", "PEAK", *(["IDLE"] if idle else []), "SOURCE"]
     rows = [
         [
             indices.get(part.id, "") + part.name,
             format_energy(part.energy_j),
-            format_power(part.mean_w),
+            format_power(part.power_w),
             format_power(part.peak_w),
             *([format_power(_idle_w(idle).get(part.id))] if idle else []),
             (part.source or UNKNOWN) + (", not in the total" if part.kind == "platform" else ""),
@@ -131,7 +132,7 @@ def _as_text(result: Result, idle: Result | None, gpus: Sequence[GpuReading]) ->
         ("time", f"{result.seconds:.2f} s"),
         ("energy", format_energy(result.energy_j) + (" (includes an estimate)" * estimated)),
         ("above idle", format_energy(_above_idle_j(result, idle)) if idle else None),
-        ("mean power", format_power(result.mean_w)),
+        ("mean power", format_power(result.power_w)),
         ("energy x time", None if result.edp is None else f"{result.edp:.4g} J s"),
     ]
     return f"\n{render_table(header, rows, right=header[1:-1])}\n\n{render_fields(totals)}"

@@ -7,6 +7,7 @@ import msgspec
 
 from wattshed.cli.output import print_json, terminal_width
 from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.shared_options import whole_number
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import counted, quoted
 from wattshed.model.units import UNKNOWN, format_size, parse_size
@@ -33,15 +34,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "trace", nargs="?", metavar="TRACE", help="a PyTorch profiler trace or Nsight Compute CSV"
     )
     parser.add_argument(
-        "--arch", type=typed(find_architecture), help="compute capability (8.0, sm_80) or a GPU"
+        "--arch",
+        type=typed(find_architecture),
+        metavar="ARCH",
+        help="a compute capability (8.0, sm_80) or a type of GPU",
     )
-    parser.add_argument("--block", type=typed(_threads), help="threads in a block (256, 16x16)")
-    parser.add_argument("--registers", type=typed(_registers), help="registers for each thread")
+    parser.add_argument(
+        "--block", type=typed(_threads), metavar="THREADS", help="threads in a block (256, 16x16)"
+    )
+    parser.add_argument(
+        "--registers",
+        type=whole_number(0, MAX_THREAD_REGISTERS),
+        metavar="N",
+        help="registers for each thread",
+    )
     parser.add_argument(
         "--shared",
         type=typed(_shared_bytes),
         metavar="BYTES",
-        help="shared memory for each block, static and dynamic together (default 0)",
+        help="shared memory for each block, static and dynamic together (default: 0)",
     )
     add_json_option(parser)
     describe(
@@ -126,12 +137,6 @@ def _threads(text: str) -> int:
         raise BadInputError(f'{quoted(text)} is not a number of threads. Try "256" or "16x16".')
     x, y, z = map(int, sides.groups("1"))
     return x * y * z
-
-
-def _registers(text: str) -> int:
-    if not re.fullmatch(r"\d{1,3}", text) or int(text) > MAX_THREAD_REGISTERS:
-        raise BadInputError(f"{quoted(text)} is not from 0 to {MAX_THREAD_REGISTERS}.")
-    return int(text)
 
 
 def _shared_bytes(text: str) -> int:

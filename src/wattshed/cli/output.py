@@ -3,12 +3,27 @@
 import json
 import os
 import sys
+from collections.abc import Collection, Sequence
 
 from wattshed.model.text import printable
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+
+
+def print_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str]
+) -> None:
+    """For a table that a page shows too. In a terminal, headings are capitals, units apart."""
+    from wattshed.report.table import render_table
+
+    def capitals(heading: str) -> str:
+        words, bracket, unit = heading.partition("(")
+        return words.upper() + bracket + unit
+
+    header, right = list(map(capitals, header)), set(map(capitals, right))
+    print(render_table(header, rows, right=right, width=terminal_width()))
 
 
 def note(message: str) -> None:

@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from wattshed.cli.output import terminal_width
-from wattshed.model.errors import BadInputError
+from wattshed.model.errors import BadInputError, suggestion
+from wattshed.model.text import shorten
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn, TypeVar
 
     T = TypeVar("T")
+
+_MAX_SHOWN = 200
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,6 +27,16 @@ class Parser(argparse.ArgumentParser):
         layout = partial(argparse.RawDescriptionHelpFormatter, width=(terminal_width() or 100) - 2)
         options.update(allow_abbrev=False, formatter_class=layout)
         super().__init__(**options)
+
+    def parse_known_args(self, *words: Any, **options: Any) -> Any:
+        """Refused here, where the options of the subcommand that was meant are known."""
+        arguments, unknown = super().parse_known_args(*words, **options)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            near = self._option_string_actions if flag.startswith("--") else ()
+            shown = shorten(" ".join(unknown), _MAX_SHOWN)
+            self.error(f"unrecognized arguments: {shown}.{suggestion(flag, near)}")
+        return arguments, unknown
 
     def error(self, message: str) -> NoReturn:
         message = message.removeprefix("argument ").rstrip(".")

@@ -1,13 +1,21 @@
-"""`wattshed power`: setup, restore, helper and sweep."""
+"""`wattshed power`: setup, sweep and restore."""
 
 import argparse
 
 from wattshed.cli.output import print_json
 from wattshed.cli.parsing import add_command_argument, add_json_option, describe, typed
+from wattshed.cli.shared_options import (
+    add_device_option,
+    add_seed_option,
+    number,
+    positive_duration,
+    whole_number,
+)
 from wattshed.model.text import printable
 from wattshed.model.units import parse_duration, parse_percent
 
 _GROUP = "wattshed"
+_SCALES = 1e-6, 64
 # option: (knob, placeholder, help)
 _KNOB_OPTIONS = {
     "--power-limit": ("limit_w", "WATTS", "the GPU's power limit"),
@@ -29,18 +37,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("setup", _setup, "allow power control: install the root helper and turn control on"),
         ("sweep", _sweep, "find the best power setting for a command, or for built-in kernels"),
         ("restore", _restore, "put back every setting whose holder has gone"),
-        ("helper", _helper, "run the root helper in the foreground, where there is no systemd"),
     ]:
         sentence = f"{summary[0].upper()}{summary[1:]}."
         add(actions.add_parser(name, help=summary, description=sentence))
 
 
 def _setup(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--group", default=_GROUP, help="who may use it (default: %(default)s)")
-    parser.add_argument("--user", help="whose queue (default: whoever ran sudo)")
-    parser.add_argument("--home", metavar="FOLDER", help="that queue's WATTSHED_HOME")
-    parser.add_argument("--root", metavar="FOLDER", help="only lay out the files, under FOLDER")
-    parser.add_argument("--remove", action="store_true", help="undo it all but the group")
+    add = parser.add_argument
+    add(
+        "--unix-group",
+        dest="group",
+        default=_GROUP,
+        metavar="NAME",
+        help="who may use the helper (default: %(default)s)",
+    )
+    add(
+        "--owner",
+        dest="user",
+        metavar="USER",
+        help="whose queue to turn control on for (default: whoever ran sudo)",
+    )
+    add("--home", metavar="FOLDER", help="that queue's WATTSHED_HOME, which sudo does not pass on")
+    add("--root", metavar="FOLDER", help="write under it, and start nothing")
+    add("--remove", action="store_true", help="undo it all but the group")
     describe(parser, _run_setup, "sudo wattshed power setup", "sudo wattshed power setup --remove")
 
 
@@ -56,24 +75,51 @@ def _sweep(parser: argparse.ArgumentParser) -> None:
     )
     for option, (knob, placeholder, summary) in _KNOB_OPTIONS.items():
         knobs.add_argument(option, dest=knob, metavar=placeholder, help=summary)
-    duration = typed(parse_duration)
     add = parser.add_argument_group(
         "kernels", "With no command, the built-in kernels run."
     ).add_argument
-    add("--kernel", metavar="NAMES", help="gemm, stencil, spmv, triad, distance, montecarlo")
+    add(
+        "--kernel",
+        metavar="NAMES",
+        help="gemm, stencil, spmv, triad, distance, montecarlo (default: all)",
+    )
     add("--framework", metavar="NAMES", help="jax, tensorflow, torch (default: those installed)")
-    add("--precision", metavar="NAMES", help="single (the default), double")
-    add("--duration", type=duration, help="of each run (default: 3s on a GPU, 1s on the CPU)")
-    add("--scale", type=float, metavar="FACTOR", help="multiply the size of the problems")
+    add("--precision", metavar="NAMES", help="fp32, fp64 (default: fp32)")
+    add(
+        "--duration",
+        type=positive_duration,
+        metavar="DURATION",
+        help="how long each run lasts (default: 3s on a GPU, 1s on the CPU)",
+    )
+    add(
+        "--scale", type=number(*_SCALES), metavar="FACTOR", help="multiply the size of the problems"
+    )
     add = parser.add_argument
-    add("--device", metavar="IDS", help="GPUs by index or id, or cpu (default: a free GPU)")
-    add("--repeat", type=int, default=3, metavar="N", help="runs of each point (default: 3)")
-    add("--settle", type=duration, default=1.0, metavar="DURATION", help="after a change (1s)")
-    add("--max-slowdown", type=typed(parse_percent), metavar="PERCENT", help="to recommend (10%%)")
-    add("--seed", type=int, metavar="N", help="fix the random order")
+    add_device_option(parser, "sweep", "a free GPU")
+    add(
+        "--repeat",
+        type=whole_number(1, 10**9),
+        default=3,
+        metavar="N",
+        help="runs of each point (default: 3)",
+    )
+    add(
+        "--settle",
+        type=typed(parse_duration),
+        default=1.0,
+        metavar="DURATION",
+        help="the wait after a knob changes (default: 1s)",
+    )
+    add(
+        "--max-slowdown",
+        type=typed(parse_percent),
+        metavar="PERCENT",
+        help="what the recommended setting may cost (default: the queue's, 10%%)",
+    )
+    add_seed_option(parser, "the order of the runs", default=None)
     add("--out", metavar="FOLDER", help="for the results; an unfinished sweep there is resumed")
     add("--restart", action="store_true", help="discard the runs that are already there")
-    add("--dry-run", action="store_true", help="only say what would be run")
+    add("--dry-run", action="store_true", help="check and show, but run nothing")
     add_json_option(parser)
     add_command_argument(parser, "your own command, which should run for ten seconds or more")
     describe(
@@ -106,15 +152,3 @@ def _run_restore(arguments: argparse.Namespace) -> int:
         lines = [printable(one.message[0].upper() + one.message[1:]) for one in outcomes]
         print("\n".join(lines) or "Nothing to restore.")
     return int(any(one.outcome == "failed" for one in outcomes))
-
-
-def _helper(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--group", default=_GROUP, help="who may use it (default: %(default)s)")
-    describe(parser, _run_helper, "sudo wattshed power helper --group video")
-
-
-def _run_helper(arguments: argparse.Namespace) -> int:
-    from wattshed.hardware.knobs.helper import Helper
-
-    Helper(arguments.group).run()
-    return 0

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 
 import msgspec
 
-from wattshed.cli.output import note, print_json, terminal_width, warn
+from wattshed.cli.output import note, print_json, print_table, warn
 from wattshed.cli.parsing import command_of
 from wattshed.config.home import Home
 from wattshed.config.settings import read_settings
@@ -19,19 +19,16 @@ from wattshed.metering.sampler import Sampler
 from wattshed.model.errors import BadInputError, WattshedError, located, suggestion
 from wattshed.model.text import counted, printable, quoted
 from wattshed.model.units import format_duration
-from wattshed.report.table import render_table
 from wattshed.sweep import outputs
 from wattshed.sweep.analysis import analyse
+from wattshed.sweep.design import Designer, Request
 from wattshed.sweep.journal import Journal, default_folder
 from wattshed.sweep.kernels.catalogue import FRAMEWORKS, KERNELS, PRECISIONS, SPELLINGS
-from wattshed.sweep.planner import Planner, Request
 from wattshed.sweep.records import KNOB_LABELS, THREADS, Results, Sweep, show_setting, show_value
 from wattshed.sweep.runner import Runner, Trial, shuffled
 from wattshed.sweep.tables import FIGURES, point_table, subject_of
 from wattshed.sweep.values import parse_values
 from wattshed.sweep.watch import Watch
-
-_MAX_SCALE = 64
 
 
 class _Stopped(BaseException):
@@ -48,15 +45,15 @@ def run_sweep(arguments: argparse.Namespace, knob_options: dict[str, str]) -> in
             note(outcome.message)
     with closing(Probe()) as probe, Knobs() as knobs:
         sampler = Sampler(probe.survey)
-        planner = Planner(sampler.sample(), knobs, settings)
-        sweep, gpus = planner.plan(request)
+        designer = Designer(sampler.sample(), knobs, settings)
+        sweep, gpus = designer.design(request)
         if arguments.dry_run:
-            return _describe(sweep, request.repeats, planner.notes, arguments)
-        planner.check_permission(sweep)
+            return _describe(sweep, request.repeats, designer.notes, arguments)
+        designer.check_permission(sweep)
         folder = arguments.out or default_folder(sweep, request.repeats)
         with closing(Journal(folder, sweep, arguments.restart)) as journal:
             trials = shuffled(sweep, journal.missing(request.repeats), arguments.seed)
-            _announce(sweep, request.repeats, len(trials), arguments.settle, planner.notes)
+            _announce(sweep, request.repeats, len(trials), arguments.settle, designer.notes)
             runner = Runner(sweep, gpus, Watch(sampler, gpus), knobs, settings, arguments.settle)
             status = _make_runs(runner, trials, journal, folder)
         for outcome in knobs.release():
@@ -64,9 +61,9 @@ def run_sweep(arguments: argparse.Namespace, knob_options: dict[str, str]) -> in
                 warn(outcome.message)
     slowdown = settings.max_slowdown if arguments.max_slowdown is None else arguments.max_slowdown
     results = analyse(
-        sweep, journal.runs, max_slowdown=slowdown, complete=not status, notes=planner.notes
+        sweep, journal.runs, max_slowdown=slowdown, complete=not status, notes=designer.notes
     )
-    _finish(results, folder, home, arguments.json, already_said=planner.notes)
+    _finish(results, folder, home, arguments.json, already_said=designer.notes)
     return status or int(results.best.time is None)
 
 
@@ -76,19 +73,13 @@ def _request(arguments: argparse.Namespace, knob_options: dict[str, str]) -> Req
         if (text := getattr(arguments, knob)) is not None:
             with located(option):
                 values[knob] = parse_values(knob, text)
-    if arguments.repeat < 1:
-        raise BadInputError("--repeat must be at least 1.")
-    if arguments.scale is not None and not 0 < arguments.scale <= _MAX_SCALE:
-        raise BadInputError(f"--scale must be above 0 and at most {_MAX_SCALE}.")
-    if arguments.duration == 0:
-        raise BadInputError("--duration must be above 0.")
     return Request(
         values=values,
         command=tuple(command_of(arguments)),
         kernels=_names("--kernel", arguments.kernel, KERNELS),
         frameworks=_names("--framework", arguments.framework, FRAMEWORKS),
         precisions=_names("--precision", arguments.precision, PRECISIONS),
-        devices=tuple(filter(None, map(str.strip, (arguments.device or "").split(",")))),
+        devices=arguments.device or (),
         repeats=arguments.repeat,
         duration_s=arguments.duration,
         scale=arguments.scale,
@@ -203,7 +194,7 @@ def _finish(
     if as_json:
         print_json(msgspec.to_builtins(results))
     elif results.points:
-        print(render_table(*point_table(results.points), right=FIGURES, width=terminal_width()))
+        print_table(*point_table(results.points), right=FIGURES)
         print()
         for advice in results.recommendations:
             print(printable(f"{advice.workload}: {advice.text}" if advice.kernel else advice.text))

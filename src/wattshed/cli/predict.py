@@ -1,11 +1,9 @@
 """`wattshed predict`: one step of a model on several GPUs, side by side."""
 
 import argparse
-import re
 import sys
 import warnings
 from contextlib import redirect_stdout
-from functools import partial
 from typing import Any, get_args
 
 import msgspec
@@ -13,12 +11,14 @@ import msgspec
 import wattshed.predict
 from wattshed.cli.output import note, print_json, terminal_width, warn
 from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.shared_options import output_file, whole_number
 from wattshed.config.profile_file import write_profile
-from wattshed.model.errors import BadInputError
-from wattshed.model.text import printable, quoted
+from wattshed.model.errors import BadInputError, located
+from wattshed.model.text import printable
 from wattshed.predict.forecast import Forecast, profile_of
 from wattshed.predict.gpus import named_gpus
 from wattshed.predict.graph import MAX_BATCH, Optimizer, Precision
+from wattshed.predict.model_names import FORMS, parse_model_name, place_of
 from wattshed.predict.tables import render_forecast
 
 _MAX_STEPS = 10**12
@@ -26,40 +26,61 @@ _MAX_STEPS = 10**12
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="timm:NAME, hf:NAME, package.module:factory, file.py:factory or FILE.onnx",
-    )
+    add("model", metavar="MODEL", help=FORMS)
     add(
         "--gpu",
         action="extend",
         type=typed(_gpu_names),
-        metavar="NAMES",
-        help='names with commas between, or "all" (default: this machine\'s, or else all)',
+        metavar="TYPES",
+        help='types of GPU, with commas, or "all" (default: this machine\'s, or else all)',
     )
-    add("--batch", type=typed(partial(_count, MAX_BATCH)), metavar="N", help="default 1")
+    add(
+        "--batch",
+        type=whole_number(1, MAX_BATCH),
+        metavar="N",
+        help="samples in a step (default: the model's example, or 1)",
+    )
     add("--input", metavar="SHAPE", help="one sample: 3x224x224, or a number of tokens")
-    add("--precision", choices=get_args(Precision), help="default: the model's own")
+    add(
+        "--precision",
+        choices=get_args(Precision),
+        help="amp is autocast to fp16 (default: the model's own)",
+    )
     add("--train", action="store_true", help="add the backward pass and the optimizer")
-    add("--optimizer", choices=get_args(Optimizer), help="with --train (default adam)")
-    add("--steps", type=typed(partial(_count, _MAX_STEPS)), metavar="N", help="the job's length")
-    add("--profile", metavar="FILE", help="with --steps: write a file for submit --profile")
+    add(
+        "--optimizer",
+        choices=get_args(Optimizer),
+        help="with --train; adam is AdamW too (default: adam)",
+    )
+    add(
+        "--steps",
+        type=whole_number(1, _MAX_STEPS),
+        metavar="N",
+        help="add the totals for a job of N steps",
+    )
+    add(
+        "--save-profile",
+        type=output_file,
+        metavar="FILE",
+        help="with --steps: write a file for submit --profile",
+    )
     add_json_option(parser)
     describe(
         parser,
         _run,
         'wattshed predict timm:resnet50 --gpu "RTX 4090,A100" --batch 256 --precision amp',
-        "wattshed predict hf:gpt2 --input 1024 --batch 8 --train --steps 50000 --profile gpt2.json",
+        "wattshed predict hf:gpt2 --batch 8 --train --steps 50000 --save-profile gpt2.json",
         "wattshed predict model.py:build --input 3x512x512",
     )
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    if arguments.profile and not arguments.steps:
-        raise BadInputError("--profile needs the job's length. Add --steps N.")
+    if arguments.save_profile and not arguments.steps:
+        raise BadInputError("--save-profile needs the job's length. Add --steps N.")
     if arguments.optimizer and not arguments.train:
         raise BadInputError("--optimizer is for a training step. Add --train.")
+    with located(place_of(arguments.model)):
+        parse_model_name(arguments.model)
     # The model's own code runs here, and may print.
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         forecast = wattshed.predict.predict(
@@ -73,8 +94,8 @@ def _run(arguments: argparse.Namespace) -> int:
         )
     for message in forecast.warnings:
         warn(message)
-    if arguments.profile:
-        _write(arguments.profile, forecast, arguments.steps)
+    if arguments.save_profile:
+        _write(arguments.save_profile, forecast, arguments.steps)
     if arguments.json:
         print_json(_document(arguments.model, forecast, arguments.steps))
     else:
@@ -87,8 +108,8 @@ def _write(path: str, forecast: Forecast, steps: int) -> None:
     try:
         write_profile(path, profile_of(forecast, steps))
     except OSError as error:
-        raise BadInputError(f"--profile: cannot write {path}: {error.strerror}.") from None
-    note(f"Wrote {path}. Give it to: wattshed submit --profile")
+        raise BadInputError(f"--save-profile: cannot write {path}: {error.strerror}.") from None
+    note(f"Wrote {path}. To have the queue use it, submit with: --profile {path}")
 
 
 def _document(model: str, forecast: Forecast, steps: int | None) -> dict[str, Any]:
@@ -101,11 +122,3 @@ def _document(model: str, forecast: Forecast, steps: int | None) -> dict[str, An
 
 def _gpu_names(text: str) -> list[str]:
     return [gpu.name for gpu in named_gpus(text)]
-
-
-def _count(most: int, text: str) -> int:
-    number = re.fullmatch(r"(\d{1,15})(?:e(\d))?", text.replace("_", ""))
-    count = int(number[1]) * 10 ** int(number[2] or 0) if number else 0
-    if not 1 <= count <= most:
-        raise BadInputError(f"{quoted(text)} is not a whole number from 1 to {most:,}.")
-    return int(count)

@@ -3,16 +3,21 @@
 import argparse
 import sys
 import time
-from functools import partial
 from typing import get_args
 
 import msgspec
 
 from wattshed.cli.output import note, print_json
-from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.parsing import add_json_option, describe
 from wattshed.cli.session import connect
+from wattshed.cli.shared_options import (
+    STANDARD_OUTPUT,
+    add_html_option,
+    add_period_options,
+    output_file,
+)
 from wattshed.config.settings import Cost
-from wattshed.model.deadlines import format_time, iso_time, parse_past_time
+from wattshed.model.deadlines import format_time, iso_time
 from wattshed.model.errors import BadInputError
 from wattshed.model.history import History
 from wattshed.report.accounts import By, Statement, statement_of
@@ -20,8 +25,6 @@ from wattshed.report.history import charges_of
 from wattshed.report.page import write_document
 from wattshed.report.statements import cells_of, csv_of, json_of, remarks_on
 from wattshed.report.table import render_table
-
-_STANDARD_OUTPUT = "-"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,17 +34,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "wattshed report --since 7d --by user",
         "wattshed report --since 2027-01-01 --until 2027-02-01 --html january.html",
     )
-    past = typed(partial(parse_past_time, now_s=time.time()))
-    parser.add_argument(
-        "--since", type=past, metavar="WHEN", help='"7d", "mon" or a date (default: the beginning)'
-    )
-    parser.add_argument(
-        "--until", type=past, metavar="WHEN", help="a date means its start (default: now)"
-    )
-    parser.add_argument("--by", choices=get_args(By), default="job", help="what a row is")
-    parser.add_argument("--html", metavar="FILE", help="write a page with charts")
-    parser.add_argument("--csv", metavar="FILE", help="write the rows; - for standard output")
+    add = parser.add_argument
+    add_period_options(parser, "what was drawn")
+    add("--by", choices=get_args(By), default="job", help="what a row is (default: job)")
+    add_html_option(parser)
+    add("--csv", type=_csv_file, metavar="FILE", help="write the rows; - for standard output")
     add_json_option(parser)
+
+
+def _csv_file(path: str) -> str:
+    return path if path == STANDARD_OUTPUT else output_file(path)
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -70,18 +72,18 @@ def _check(arguments: argparse.Namespace) -> None:
     if since_s is not None and since_s >= (time.time() if until_s is None else until_s):
         end = "now" if until_s is None else f"--until, {format_time(until_s)}"
         raise BadInputError(f"--since, {format_time(since_s)}, is not before {end}.")
-    if [arguments.html, arguments.csv].count(_STANDARD_OUTPUT) + arguments.json > 1:
-        raise BadInputError("only one of --json, --csv and --html can go to standard output.")
+    if arguments.csv == STANDARD_OUTPUT and arguments.json:
+        raise BadInputError("only one of --json and --csv can go to standard output.")
     if arguments.html is not None and arguments.html == arguments.csv:
         raise BadInputError("--html and --csv need a file each.")
 
 
 def _write(path: str, text: str) -> None:
-    if path == _STANDARD_OUTPUT:
+    if path == STANDARD_OUTPUT:
         sys.stdout.buffer.write(text.encode())
     else:
         write_document(path, text)
-        note(f"Wrote {path}")
+        note(f"Wrote {path}.")
 
 
 def _print(history: History, statement: Statement) -> None:

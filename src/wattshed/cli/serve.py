@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from wattshed.cli.output import note, warn
 from wattshed.cli.parsing import describe
+from wattshed.cli.shared_options import whole_number
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import counted
 from wattshed.model.units import format_energy
@@ -17,7 +18,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from wattshed.serve.backend import Serving
 
-_MODEL_OPTIONS = ("name", "device", "max_batch")
+# Each option for an ONNX file, by the argument of `serve_model` that it fills.
+_MODEL_OPTIONS = {"name": "--name", "device": "--provider", "max_batch": "--max-batch"}
+_MOST_ROWS = 4096
 _OTHER_MODELS = (".gguf", ".safetensors", ".pt", ".pth", ".bin", ".plan", ".engine")
 
 
@@ -27,14 +30,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Inference Protocol, in front of your servers. It does not speak gRPC; only `load` does.\n"
         "Given an ONNX file, it serves that model itself. Its first line of output is its URL."
     )
-    parser.add_argument("file", metavar="SERVICE.toml|MODEL.onnx")
     parser.add_argument(
-        "--listen", metavar="HOST:PORT", help="default: the file's, or 127.0.0.1:8000"
+        "file", metavar="SERVICE.toml|MODEL.onnx", help="the replicas to front, or the model to run"
+    )
+    parser.add_argument(
+        "--listen",
+        metavar="HOST:PORT",
+        help="port 0 is any free one (default: the file's, or 127.0.0.1:8000)",
     )
     model = parser.add_argument_group("for an ONNX file")
-    model.add_argument("--name", help="the model's name in URLs (default: the file's)")
-    model.add_argument("--device", choices=("auto", "cpu", "cuda"), help="default: auto")
-    model.add_argument("--max-batch", type=int, metavar="ROWS", help="the most to run at once")
+    model.add_argument(
+        "--name", metavar="NAME", help="the model's name in URLs (default: the file's)"
+    )
+    model.add_argument(
+        "--provider",
+        dest="device",
+        choices=("auto", "cpu", "cuda"),
+        help="what ONNX Runtime runs it on (default: auto, CUDA where there is any)",
+    )
+    model.add_argument(
+        "--max-batch",
+        type=whole_number(1, _MOST_ROWS),
+        metavar="ROWS",
+        help="the most to run at once; 1 turns batching off (default: 32)",
+    )
     describe(
         parser,
         _run,
@@ -79,9 +98,9 @@ def _serve_service(arguments: argparse.Namespace) -> None:
     from wattshed.serve.gateway.program import serve_until_signalled
     from wattshed.serve.gateway.service_file import read_service
 
-    for key in _MODEL_OPTIONS:
+    for key, option in _MODEL_OPTIONS.items():
         if getattr(arguments, key) is not None:
-            raise BadInputError(f"--{key.replace('_', '-')} is only for an ONNX file.")
+            raise BadInputError(f"{option} is only for an ONNX file.")
     with located("--listen"):
         listen = None if arguments.listen is None else parse_listen(arguments.listen)
     service = read_service(arguments.file, listen)

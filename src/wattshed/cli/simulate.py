@@ -1,8 +1,6 @@
 """`simulate`: a workload on a virtual cluster."""
 
 import argparse
-import math
-import time
 from collections.abc import Sequence
 
 import msgspec
@@ -11,12 +9,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from wattshed.cli.output import note, print_json
 from wattshed.cli.parsing import add_json_option, describe, typed
+from wattshed.cli.shared_options import (
+    add_html_option,
+    add_period_options,
+    add_seed_option,
+    number,
+    whole_number,
+)
 from wattshed.config.home import Home
 from wattshed.config.options import GOALS
 from wattshed.config.settings import read_settings
-from wattshed.model.deadlines import parse_past_time
 from wattshed.model.errors import BadInputError
-from wattshed.model.text import counted, quoted
+from wattshed.model.text import counted
 from wattshed.model.units import UNKNOWN, format_duration, parse_percent
 from wattshed.model.workload import Simulated, Workload
 from wattshed.planning.policies import POLICIES
@@ -37,39 +41,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "wattshed simulate examples/jobs.csv --cluster 2xA100,4xV100",
         "wattshed simulate history --since 30d --cluster +2xH100",
     )
-    past = typed(lambda text: parse_past_time(text, time.time()))
     add = parser.add_argument
     add("workload", metavar="WORKLOAD", help='JSON, a table, an sacct export, or "history"')
     add("--cluster", metavar="SPEC", help="as in 4xA100,8xV100; after +, added to the workload's")
-    add("--since", type=past, metavar="WHEN", help="only recorded jobs submitted from then")
-    add("--until", type=past, metavar="WHEN", help="only recorded jobs submitted before then")
-    add("--policy", choices=list(POLICIES), default="wattshed", help="default: wattshed")
-    add("--goal", choices=GOALS, default="balanced", help="default: balanced")
+    add_period_options(parser, "jobs submitted")
+    add(
+        "--policy",
+        choices=list(POLICIES),
+        default="wattshed",
+        help="who schedules (default: wattshed)",
+    )
+    add("--goal", choices=GOALS, default="balanced", help="what to favour (default: balanced)")
     add(
         "--max-slowdown",
         type=typed(parse_percent),
         default=0.1,
         metavar="PERCENT",
-        help="default: 10%%",
+        help="what power limits may cost (default: 10%%)",
     )
     add("--no-power-control", action="store_true", help="keep the default power limits")
     add(
         "--noise",
-        type=typed(_sigma),
+        type=number(0, _MOST_NOISE),
         default=0.0,
         metavar="SIGMA",
-        help="the error in each estimate",
+        help="the lognormal error in each estimate, as in 0.15",
     )
     add("--learn", action="store_true", help="know only what a live queue would")
-    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add_seed_option(parser, "the noise and the search", default=0)
     add(
         "--iterations",
-        type=typed(_count),
+        type=whole_number(0, 10**9),
         metavar="N",
         help="moves a plan; for hydra, nodes an ordering",
     )
     add("--compare", action="store_true", help="run the other policies too")
-    add("--html", metavar="FILE", help="write a report with a timeline")
+    add_html_option(parser)
     add_json_option(parser)
 
 
@@ -89,16 +96,16 @@ def _simulate(arguments: argparse.Namespace) -> int:
         from wattshed.simulation.page import write_report
 
         write_report(arguments.html, workload, results, assumptions, cost)
-        note(f"Wrote {arguments.html}")
+        note(f"Wrote {arguments.html}.")
     if arguments.json:
         policies = {result.policy: result.summary for result in results}
         extras = {"simulated": True, "assumptions": assumptions, "policies": policies}
         print_json(msgspec.to_builtins(results[0]) | msgspec.to_builtins(extras))
     else:
         size = f"{counted(len(workload.jobs), 'job')} on {counted(len(workload.devices), 'device')}"
-        print(
-            f"Simulated: {size}. Energy is the devices', idle draw included.\n\n{_table(results)}"
-        )
+        metered = results[0].summary.energy_j is not None
+        energy = " Energy is the devices', idle draw included." * metered
+        print(f"Simulated: {size}.{energy}\n\n{_table(results)}")
     return 0
 
 
@@ -143,19 +150,3 @@ def _table(results: Sequence[Simulated]) -> str:
         for result, each in ((result, result.summary) for result in results)
     ]
     return render_table(header, rows, right=header[1:])
-
-
-def _sigma(text: str) -> float:
-    try:
-        sigma = float(text)
-    except ValueError:
-        sigma = math.nan
-    if not 0 <= sigma <= _MOST_NOISE:
-        raise BadInputError(f"{quoted(text)} is not a number from 0 to {_MOST_NOISE:g}. Try 0.15.")
-    return sigma
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise BadInputError(f"{quoted(text)} is not a whole number under a billion.")
-    return int(text)

@@ -61,7 +61,9 @@ def configure_submit(parser: argparse.ArgumentParser) -> None:
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
     describe(parser, _run, "wattshed run examples/digits.toml", "wattshed run --detach sweep.toml")
-    parser.add_argument("file", metavar="JOBS.toml")
+    parser.add_argument(
+        "file", metavar="JOBS.toml", help="a file with a [[job]] table for each job"
+    )
     parser.add_argument("--detach", action="store_true", help="print the ids and return at once")
     parser.add_argument("--dry-run", action="store_true", help="check and show, but queue nothing")
     add_json_option(parser)

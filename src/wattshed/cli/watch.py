@@ -43,7 +43,12 @@ def configure_ls(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     parser.add_argument("--all", action="store_true", help="every job that has not been pruned")
     parser.add_argument(
-        "--state", type=typed(_states), action="extend", default=[], help="as in failed,lost"
+        "--state",
+        type=typed(_states),
+        action="extend",
+        default=[],
+        metavar="STATES",
+        help="only jobs in these states, as in failed,lost",
     )
     add_json_option(parser)
 

@@ -40,10 +40,14 @@ def environment_for(gpus: Sequence[GpuReading]) -> dict[str, str]:
 
 
 def named_gpus(gpus: Sequence[GpuReading], names: Sequence[str]) -> list[GpuReading]:
-    """By index as the vendor's own tool shows it, or by id or the start of one."""
+    """By index as the vendor's own tool shows it, or by id or the start of one.
+
+    An index may be written as the queue shows it, "gpu0". "cpu" names no GPU.
+    """
     found: dict[str, GpuReading] = {}
-    for name in names:
-        matches = [gpu for gpu in gpus if str(gpu.index) == name] or _starting_with(gpus, name)
+    for name in (name for name in names if name.lower() != "cpu"):
+        index = name.lower().removeprefix("gpu")
+        matches = [gpu for gpu in gpus if str(gpu.index) == index] or _starting_with(gpus, name)
         if not matches:
             known = "".join(f"{gpu.index} ({gpu.name}), " for gpu in gpus)
             raise BadInputError(f"there is no device {quoted(name)}. The choices are: {known}cpu.")

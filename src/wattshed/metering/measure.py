@@ -31,14 +31,16 @@ _ORDER_WARNING = (
 class Measurement:
     """A context manager and a decorator. Its figures are those of the last block or call to end."""
 
+    #: With `trace`, the seconds since the start and each device's watts, ten times a second.
+    trace: list[tuple[float, dict[str, float]]]
+
     def __init__(self, devices: Devices | None = None, trace: bool = False) -> None:
         if isinstance(devices, int | str):
             devices = str(devices).split(",")
-        self._devices = None if devices is None else [str(one) for one in devices if one != "cpu"]
+        self._devices = None if devices is None else [str(one) for one in devices]
         self._keeps_trace = trace
         self._result: Result | None = None
-        #: With `trace`, the seconds since the start and each device's watts, ten times a second.
-        self.trace: list[tuple[float, dict[str, float]]] = []
+        self.trace = []
 
     def __enter__(self) -> Self:
         _open.set((*_open.get(), (self, _Recording(self._devices, self._keeps_trace))))
@@ -95,8 +97,8 @@ class Measurement:
         return self._ended.energy_source
 
     @property
-    def mean_w(self) -> float | None:
-        return self._ended.mean_w
+    def power_w(self) -> float | None:
+        return self._ended.power_w
 
     @property
     def peak_w(self) -> float | None:

@@ -1,4 +1,4 @@
-"""Reads the hardware into the ledgers, and makes a `Reading` of them."""
+"""Reads the hardware into the totals, and makes a `Reading` of them."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from wattshed.hardware import rapl
 from wattshed.hardware.survey import VENDORS, Depth, Survey
 from wattshed.hardware.sysfs import read_text
 from wattshed.metering.counters import MAX_ZONE_W
-from wattshed.metering.ledger import GpuLedger, HostLedger
+from wattshed.metering.totals import GpuTotals, HostTotals
 from wattshed.model.readings import GpuReading, Reading
 
 # Most cards refresh their power reading ten times a second, and average it over one.
@@ -22,8 +22,8 @@ _FIND_ZONES_EVERY_S = 60.0
 
 class Totals(Struct):
     boot_id: str | None = None
-    gpus: GpuLedger = field(default_factory=GpuLedger)
-    host: HostLedger = field(default_factory=HostLedger)
+    gpus: GpuTotals = field(default_factory=GpuTotals)
+    host: HostTotals = field(default_factory=HostTotals)
 
 
 class Sampler:

@@ -29,7 +29,7 @@ class Part(Struct, frozen=True):
     name: str
     energy_j: float | None
     source: Source | None
-    mean_w: float | None
+    power_w: float | None  # the mean
     peak_w: float | None
 
 
@@ -39,7 +39,7 @@ class Result(Struct, frozen=True):
     gpu_energy_j: float | None
     cpu_energy_j: float | None  # packages and DRAM
     energy_source: dict[str, Source | None]
-    mean_w: float | None
+    power_w: float | None  # the mean
     peak_w: float | None  # of the sensors together
     edp: float | None  # joules times seconds
     devices: tuple[Part, ...]
@@ -98,7 +98,7 @@ class Window:
                 "gpu": weakest(part.source for part in gpus),
                 "cpu": weakest(part.source for part in cpus),
             },
-            mean_w=_per_second(energy_j, seconds),
+            power_w=_per_second(energy_j, seconds),
             peak_w=self._peak_w("total", _per_second(sensed_j, seconds)),
             edp=None if energy_j is None else energy_j * seconds,
             devices=(*gpus, *host),
@@ -131,12 +131,12 @@ class Window:
         source: Source | None,
         seconds: float,
     ) -> Part:
-        mean_w = _per_second(energy_j, seconds)
-        return Part(key, kind, name, energy_j, source, mean_w, self._peak_w(key, mean_w))
+        power_w = _per_second(energy_j, seconds)
+        return Part(key, kind, name, energy_j, source, power_w, self._peak_w(key, power_w))
 
-    def _peak_w(self, key: str, mean_w: float | None) -> float | None:
+    def _peak_w(self, key: str, power_w: float | None) -> float | None:
         """Samples can miss every burst, and a peak is still never below the mean."""
-        return max(self._peaks_w[key], mean_w or 0.0) if key in self._peaks_w else None
+        return max(self._peaks_w[key], power_w or 0.0) if key in self._peaks_w else None
 
 
 def warnings_about(result: Result) -> list[str]:

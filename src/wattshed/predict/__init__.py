@@ -15,9 +15,9 @@ from wattshed.model.errors import MissingExtraError
 
 if TYPE_CHECKING:
     from wattshed.predict.api import predict
-    from wattshed.predict.forecast import Forecast, OperatorCost, Prediction
+    from wattshed.predict.forecast import Forecast, Prediction
 
-__all__ = ["Forecast", "OperatorCost", "Prediction", "predict"]
+__all__ = ["Forecast", "Prediction", "predict"]
 
 
 def __getattr__(name: str) -> object:

@@ -10,16 +10,15 @@ import torch
 from torch import nn
 
 from wattshed.model.errors import BadInputError, located
-from wattshed.model.text import printable, quoted, shorten
+from wattshed.model.text import quoted
 from wattshed.predict.capture.sources import Capture, Step, capture_of
 from wattshed.predict.forecast import Forecast
 from wattshed.predict.gpus import local_gpus, named_gpus
 from wattshed.predict.graph import MAX_BATCH, Graph, Optimizer, Precision
 from wattshed.predict.memory import BatchLimits, MemoryModel
+from wattshed.predict.model_names import place_of
 from wattshed.predict.predictor import predict_graph
 from wattshed.predict.weights import load_weights
-
-_MAX_NAME_LENGTH = 200
 
 
 def predict(
@@ -48,7 +47,7 @@ def predict(
     _check(model, batch, precision, optimizer)
     specs, notes = local_gpus() if gpus is None else (named_gpus(gpus), [])
     source = model if isinstance(model, nn.Module) else os.fspath(model)
-    place = printable(shorten(source, _MAX_NAME_LENGTH)) if isinstance(source, str) else ""
+    place = place_of(source) if isinstance(source, str) else ""
     with torch.random.fork_rng([]), _on_the_cpu(), located(place):
         weights = load_weights()
         capture = capture_of(source, example_inputs, Step(precision, train, optimizer))

@@ -58,8 +58,12 @@ class Experience(Struct, frozen=True):
             yield f"No {_work_of(graph)} was measured on this GPU."
         elif not _within(graph.batch, batches):
             least, most = batches
-            seen = f"{least:,.0f}" if least == most else f"{least:,.0f} to {most:,.0f}"
-            yield f"The batches measured on this GPU in {_work_of(graph)} were of {seen}."
+            seen = (
+                f"batch {least:,.0f}"
+                if least == most
+                else f"batches of {least:,.0f} to {most:,.0f}"
+            )
+            yield f"On this GPU, {_work_of(graph)} was measured only at {seen}."
         if graph.parameters > self.timed.parameters[1]:
             billions = self.timed.parameters[1] / 1e9
             yield f"The largest model measured had {billions:.1f} billion parameters."

@@ -94,7 +94,7 @@ def json_of(statement: Statement) -> dict[str, Any]:
         "currency": statement.cost.currency or None,
         "rows": [_view(statement, row) for row in statement.rows],
         "total": _view(statement, statement.total),
-        "remarks": remarks_on(statement),
+        "notes": remarks_on(statement),
     }
 
 

@@ -15,8 +15,8 @@ from wattshed.model.energy import Source, known_sum
 from wattshed.model.errors import WattshedError
 from wattshed.model.readings import GpuReading
 from wattshed.sweep.children import RunFailedError
+from wattshed.sweep.design import devices_of, obstacle_on
 from wattshed.sweep.journal import Key, key_of
-from wattshed.sweep.planner import devices_of, obstacle_on
 from wattshed.sweep.records import THREADS, Run, Setting, Sweep, Workload
 from wattshed.sweep.watch import Observed, Watch
 from wattshed.sweep.workers import CommandWorker, KernelWorker, Worker

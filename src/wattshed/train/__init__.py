@@ -13,10 +13,10 @@ from wattshed.model.errors import MissingExtraError
 if find_spec("torch") is None:
     raise MissingExtraError("train", "PyTorch")
 
-from wattshed.train.fitting import Evaluation, FitResult
+from wattshed.train.fitting import FitResult
 from wattshed.train.losses import DivergedError
 from wattshed.train.racing import race
-from wattshed.train.standings import Race, Trial
+from wattshed.train.standings import Race
 from wattshed.train.trainer import Trainer
 
-__all__ = ["DivergedError", "Evaluation", "FitResult", "Race", "Trainer", "Trial", "race"]
+__all__ = ["DivergedError", "FitResult", "Race", "Trainer", "race"]

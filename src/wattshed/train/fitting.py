@@ -14,7 +14,7 @@ from wattshed.model.units import format_duration
 from wattshed.train import central
 from wattshed.train.display import Display
 from wattshed.train.feed import Feed
-from wattshed.train.keeper import Keeper
+from wattshed.train.guard import Guard
 from wattshed.train.randomness import side_streams
 from wattshed.train.settings import Evaluate, check_count, check_positive
 
@@ -69,10 +69,10 @@ class Goal:
 
 
 class Fit:
-    def __init__(self, keeper: Keeper, display: Display, feed: Feed, goal: Goal) -> None:
-        self._keeper = keeper
-        self._run = keeper.run
-        self._position = keeper.run.position
+    def __init__(self, guard: Guard, display: Display, feed: Feed, goal: Goal) -> None:
+        self._guard = guard
+        self._run = guard.run
+        self._position = guard.run.position
         self._display = display
         self._feed = feed
         self._goal = goal
@@ -90,7 +90,7 @@ class Fit:
             position.fit_began_at_batch = position.batches
         if call == position.fit and not self._is_over():
             self._run.begin()
-            with self._keeper.listening(), self._display.bar():
+            with self._guard.listening(), self._display.bar():
                 self._train()
         return FitResult(
             epochs=position.epochs,
@@ -102,20 +102,20 @@ class Fit:
         )
 
     def _train(self) -> None:
-        self._keeper.is_out_of_time = False
+        self._guard.is_out_of_time = False
         while self._epoch():
             self._end_epoch()
-            if self._is_over() or self._keeper.is_out_of_time:
+            if self._is_over() or self._guard.is_out_of_time:
                 break
-            self._keeper.save()
-            self._keeper.do_chores()
+            self._guard.save()
+            self._guard.do_chores()
         self._score()
         self._show()
-        self._keeper.finish()
+        self._guard.finish()
 
     def _epoch(self) -> bool:
         """Return whether it ran to its end."""
-        run, keeper, position = self._run, self._keeper, self._position
+        run, guard, position = self._run, self._guard, self._position
         every = self._goal.evaluate_every
         if run.reviews is not None:
             run.reviews.batches_ahead = (self._total() or 0) - self._done()
@@ -123,18 +123,18 @@ class Fit:
         with closing(self._feed.epoch(position.epochs, *done)) as batches:
             while True:
                 before = position.batches
-                if keeper.round(list(islice(batches, run.team.count)), self._deadline) is None:
+                if guard.round(list(islice(batches, run.team.count)), self._deadline) is None:
                     return True
                 position.seconds = time.monotonic() - self._began
                 if every and position.batches // every > before // every:
                     self._score()
                     if self._has_reached_target():
                         return False
-                if keeper.is_out_of_time:
+                if guard.is_out_of_time:
                     return False
                 if self._display.is_due():
                     self._show()
-                keeper.do_chores()
+                guard.do_chores()
 
     def _end_epoch(self) -> None:
         position = self._position

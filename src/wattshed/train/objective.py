@@ -11,7 +11,7 @@ from wattshed.train.batches import Batch
 from wattshed.train.learners import Learner, Learners
 from wattshed.train.settings import Settings
 
-_DTYPES = {"full": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The policy of torch.amp.GradScaler, which itself cannot skip one learner of a stacked optimizer.
 _FIRST_SCALE = 2.0**16
 _ROUNDS_TO_GROW = 2000
@@ -19,7 +19,7 @@ _ROUNDS_TO_GROW = 2000
 
 class Objective:
     def __init__(self, settings: Settings, device: torch.device) -> None:
-        self.autocast = _DTYPES[settings.precision]
+        self.autocast = _DTYPES[settings.mixed_precision]
         self._loss = settings.loss
         self._device = device
         self._clip_norm = settings.clip_norm

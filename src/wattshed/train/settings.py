@@ -14,7 +14,7 @@ from wattshed.train.batches import Batch
 
 RuleName = Literal["sma", "average", "local"]
 EngineName = Literal["auto", "loop", "vectorised", "compiled", "graphs"]
-Precision = Literal["full", "bf16", "fp16"]
+MixedPrecision = Literal["bf16", "fp16"]
 SchedulerUnit = Literal["epoch", "batch"]
 
 Loss = Callable[[Any, Batch], Tensor]
@@ -40,7 +40,7 @@ class Settings:
     moving_average: float | None = None
     scheduler: SchedulerFactory | None = None
     scheduler_unit: SchedulerUnit | None = None
-    precision: Precision = "full"
+    mixed_precision: MixedPrecision | None = None
     clip_norm: float | None = None
     engine: EngineName = "auto"
     compile: bool = False
@@ -58,7 +58,8 @@ class Settings:
             _check_function("scheduler", self.scheduler, "lambda optimizer: StepLR(optimizer, 30)")
         _check_choice("rule", self.rule, get_args(RuleName))
         _check_choice("engine", self.engine, get_args(EngineName))
-        _check_choice("precision", self.precision, get_args(Precision))
+        if self.mixed_precision is not None:
+            _check_choice("mixed_precision", self.mixed_precision, get_args(MixedPrecision))
         if self.scheduler_unit is not None:
             _check_choice("scheduler_unit", self.scheduler_unit, get_args(SchedulerUnit))
         if self.learners != "auto":

@@ -44,7 +44,8 @@ class Race:
         return min(self._finishers(), key=lambda trial: trial.seconds, default=None)
 
     def __str__(self) -> str:
-        return f"{render_table(_HEADER, self._rows(), right=_RIGHT)}\n{self._verdict()}"
+        header = [heading.upper() for heading in _HEADER]
+        return f"{render_table(header, self._rows(), right=header[1:4])}\n{self._verdict()}"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write a page with the table and a plot. It opens offline."""

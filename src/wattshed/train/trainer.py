@@ -17,14 +17,14 @@ from wattshed.train.checkpoints import plain
 from wattshed.train.display import Display
 from wattshed.train.feed import Feed
 from wattshed.train.fitting import Fit, FitResult, Goal
-from wattshed.train.keeper import Keeper
+from wattshed.train.guard import Guard
 from wattshed.train.run import Run
 from wattshed.train.settings import (
     EngineName,
     Evaluate,
     Loss,
+    MixedPrecision,
     OptimizerFactory,
-    Precision,
     RuleName,
     SchedulerFactory,
     SchedulerUnit,
@@ -50,7 +50,7 @@ class Trainer:
         scheduler: Makes a learning-rate scheduler from an optimizer.
         scheduler_unit: "epoch", or "batch" for one step for each batch of any learner.
             Default: "batch" for OneCycleLR and CyclicLR, else "epoch".
-        precision: "full", or "bf16" or "fp16" for mixed precision.
+        mixed_precision: "bf16" or "fp16" to autocast to. The weights keep their own type.
         clip_norm: The largest norm of a learner's gradient.
         engine: "auto" for the fastest that matches the loop. A named one must still match it.
         compile: Whether "auto" also tries the compiled engine, which is slow to start.
@@ -76,7 +76,7 @@ class Trainer:
         moving_average: float | None = None,
         scheduler: SchedulerFactory | None = None,
         scheduler_unit: SchedulerUnit | None = None,
-        precision: Precision = "full",
+        mixed_precision: MixedPrecision | None = None,
         clip_norm: float | None = None,
         engine: EngineName = "auto",
         compile: bool = False,
@@ -96,7 +96,7 @@ class Trainer:
             moving_average=moving_average,
             scheduler=scheduler,
             scheduler_unit=scheduler_unit,
-            precision=precision,
+            mixed_precision=mixed_precision,
             clip_norm=clip_norm,
             engine=engine,
             compile=compile,
@@ -109,7 +109,7 @@ class Trainer:
         leads = self._transport.rank == 0
         self._display = Display(shows=leads and not quiet, reports=leads and self._reports_to_queue)
         self._run = Run(model, settings, self._transport, self._display.say)
-        self._keeper = Keeper(self._run, checkpoint)
+        self._guard = Guard(self._run, checkpoint)
         self._fits = 0
         self._own_loop = ExitStack()
         if rule == "sma" and settings.rounds_per_sync > 1 and settings.mu > 0:
@@ -152,7 +152,7 @@ class Trainer:
         with closing(Feed(loader, self._transport, seed, sharded=sharded)) as feed:
             if feed.is_sharded and sharded is None:
                 self._display.say("The ranks' loaders differ, so each trains on all of its own.")
-            result = Fit(self._keeper, self._display, feed, goal).carry_out(self._fits)
+            result = Fit(self._guard, self._display, feed, goal).carry_out(self._fits)
         self._fits += 1
         return result
 
@@ -173,29 +173,29 @@ class Trainer:
         losses, rest = [], batches
         while rest:
             now, rest = rest[: self.learners], rest[self.learners :]
-            losses.append(self._keeper.round(now))
-        self._keeper.do_chores()
+            losses.append(self._guard.round(now))
+        self._guard.do_chores()
         first, *others = (loss for loss in losses if loss is not None)
         return sum(others, first) / len(batches)
 
     def __enter__(self) -> Self:
         """Around your own loop: a checkpoint on SIGTERM and at the end, and unequal ranks."""
         self._run.begin()
-        self._own_loop.enter_context(self._keeper.listening())
+        self._own_loop.enter_context(self._guard.listening())
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._own_loop:
             if error_type is None:
-                while self._keeper.round([]) is not None:  # Other ranks still have data.
-                    self._keeper.do_chores()
-                self._keeper.finish()
+                while self._guard.round([]) is not None:  # Other ranks still have data.
+                    self._guard.do_chores()
+                self._guard.finish()
 
     def save(self) -> None:
         """Write a checkpoint now. Every rank must call it."""
-        if not self._keeper.has_folder:
+        if not self._guard.has_folder:
             raise BadInputError('there is nowhere to save. Give the Trainer checkpoint="FOLDER".')
-        self._keeper.save()
+        self._guard.save()
 
     def recalibrate(self, loader: Iterable[Batch]) -> None:
         """Measure the central model's batch-norm statistics afresh, on all of `loader`."""

@@ -16,13 +16,12 @@ from wattshed.predict.capture.libraries import hf_config, hf_inputs, hf_model, t
 from wattshed.predict.capture.step import batch_of, capture_step
 from wattshed.predict.capture.tensors import map_tensors
 from wattshed.predict.graph import Graph, Optimizer, Precision
+from wattshed.predict.model_names import ModelName, parse_model_name
 
 # With None, the batch is the example's own.
 Capture = Callable[[int | None], Graph]
 
 _MAX_SAMPLE_ELEMENTS = 2**34
-_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".bin", ".ckpt", ".joblib")
-_FORMS = "timm:NAME, hf:NAME, package.module:factory, file.py:factory or FILE.onnx"
 _DTYPES = {"int64": torch.int64, "int32": torch.int32, "bool": torch.bool, "float": torch.float32}
 
 
@@ -58,39 +57,29 @@ def capture_of(model: str | nn.Module, inputs: object, step: Step) -> Capture:
     """`inputs` is example inputs, text for `parse_samples`, or None for the model's usual ones."""
     samples = parse_samples(inputs) if isinstance(inputs, str) else []
     examples = None if isinstance(inputs, str) else inputs
-    if isinstance(model, str) and model.lower().endswith(".onnx"):
+    source = parse_model_name(model) if isinstance(model, str) else model
+    if isinstance(source, ModelName) and source.kind == "onnx":
         if examples is not None:
             raise BadInputError('give an ONNX file\'s inputs as shapes, such as "3x224x224".')
-        return _onnx_capture(model, samples, step)
-    module, usual = _module_of(model, samples)
+        return _onnx_capture(source.name, samples, step)
+    module, usual = (source, None) if isinstance(source, nn.Module) else _build(source, samples)
     if examples is None:
         examples = _examples(module, samples) if usual is None else usual
     return partial(_capture_module, module, examples, step)
 
 
-def _module_of(model: str | nn.Module, samples: Sequence[Sample]) -> tuple[nn.Module, object]:
-    if isinstance(model, nn.Module):
-        return model, None
-    if model.lower().endswith(_PICKLES):
-        raise BadInputError(
-            "wattshed does not open pickled files, since loading one can run any code. "
-            "Give the function that builds the model (file.py:factory), or export it to ONNX."
-        )
-    scheme, _, name = model.partition(":")
-    if scheme in ("timm", "hf") and len(samples) > 1:
+def _build(model: ModelName, samples: Sequence[Sample]) -> tuple[nn.Module, object]:
+    """The module, and its usual inputs if it has any."""
+    if model.kind in ("timm", "hf") and len(samples) > 1:
         raise BadInputError('it takes one input, whose sizes are joined by "x", as in 3x224x224.')
     shape = samples[0].shape if samples else None
-    if scheme == "timm" and name:
-        module, shape = timm_model(name, shape)
+    if model.kind == "timm":
+        module, shape = timm_model(model.name, shape)
         return module, torch.empty(1, *shape, device="meta")
-    if scheme == "hf" and name:
-        module = hf_model(hf_config(name))
+    if model.kind == "hf":
+        module = hf_model(hf_config(model.name))
         return module, hf_inputs(module, 1, shape)
-    where, _, name = model.rpartition(":")
-    if not where or not name.isidentifier():
-        hint = f' Did you mean "timm:{model}"?' if re.fullmatch(r"\w{1,60}", model) else ""
-        raise BadInputError(f"a model is {_FORMS}.{hint}")
-    module, own_examples = factory_model(where, name)
+    module, own_examples = factory_model(model.where, model.name)
     return module, None if samples else own_examples
 
 

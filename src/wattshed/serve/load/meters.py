@@ -41,7 +41,7 @@ class Meters:
         self._gpus = list(first.gpus)
         if devices is not None:
             with located("--device"):
-                self._gpus = named_gpus(first.gpus, [name for name in devices if name != "cpu"])
+                self._gpus = named_gpus(first.gpus, devices)
         self.has_sensors = bool(self._gpus) or first.host.package_j is not None
         self.finds_server = bool(self._pids)
         self.fault = first.driver_fault
@@ -119,7 +119,7 @@ class Recording:
             cores = max(host_cores - (cpu.generator_cores or 0.0), 0.0)
         energy = self._window.result(seconds, cores * seconds)
         gpus = [
-            GpuUse(id=part.id, power_w=part.mean_w, utilization=self._utilization(part.id))
+            GpuUse(id=part.id, power_w=part.power_w, utilization=self._utilization(part.id))
             for part in energy.devices
             if part.kind == "gpu"
         ]
@@ -146,7 +146,7 @@ def with_usage(point: Point, usage: Usage) -> Point:
         energy_source=usage.energy.energy_source,
         request_energy_j=energy_j / point.ok if energy_j is not None and point.ok else None,
         token_energy_j=energy_j / point.tokens if energy_j is not None and point.tokens else None,
-        power_w=usage.energy.mean_w,
+        power_w=usage.energy.power_w,
         gpus=usage.gpus,
         cpu=usage.cpu,
     )

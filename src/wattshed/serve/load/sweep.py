@@ -116,7 +116,7 @@ class _Sweep:
             slo=str(order.slo) if order.slo else None,
             started_at=self._started_at,
             complete=complete,
-            idle_w=meters.idle.energy.mean_w if meters and meters.idle else None,
+            idle_w=meters.idle.energy.power_w if meters and meters.idle else None,
             gpus=meters.gpus(points) if meters else (),
             points=points,
             max_rate=held[-1].rate if held else None,

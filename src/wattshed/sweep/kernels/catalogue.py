@@ -4,14 +4,14 @@ from msgspec import Struct
 
 KERNELS = ("gemm", "stencil", "spmv", "triad", "distance", "montecarlo")
 FRAMEWORKS = ("jax", "tensorflow", "torch")
-PRECISIONS = ("single", "double")
+PRECISIONS = ("fp32", "fp64")
 SPELLINGS = {
     **dict.fromkeys(("dist", "pairwise", "pairwisedistance"), "distance"),
     "mc": "montecarlo",
     "tf": "tensorflow",
     "pytorch": "torch",
-    **dict.fromkeys(("fp32", "float32"), "single"),
-    **dict.fromkeys(("fp64", "float64"), "double"),
+    **dict.fromkeys(("single", "float32"), "fp32"),
+    **dict.fromkeys(("double", "float64"), "fp64"),
 }
 
 

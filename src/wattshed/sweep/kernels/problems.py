@@ -16,8 +16,8 @@ _DIMENSIONS = 16
 _GPU_SCALE = 16
 # NumPy checks so many rows of a large product, which keeps the check quick.
 _CHECKED_ROWS = 64
-_DTYPES = {"single": "float32", "double": "float64"}
-_TOLERANCES = {"single": 1e-4, "double": 1e-10}
+_DTYPES = {"fp32": "float32", "fp64": "float64"}
+_TOLERANCES = {"fp32": 1e-4, "fp64": 1e-10}
 
 
 class Problem(NamedTuple):

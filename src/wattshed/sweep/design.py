@@ -51,14 +51,14 @@ class Request(Struct, frozen=True):
     scale: float | None = None
 
 
-class Planner:
+class Designer:
     def __init__(self, reading: Reading, knobs: Knobs, settings: Settings) -> None:
         self._reading = reading
         self._knobs = knobs
         self._settings = settings
         self.notes: list[str] = []
 
-    def plan(self, request: Request) -> tuple[Sweep, list[GpuReading]]:
+    def design(self, request: Request) -> tuple[Sweep, list[GpuReading]]:
         gpus = self._choose_gpus(request)
         workloads = self._workloads(request, gpus)
         asked = request.values or {self._default_knob(gpus): ()}
@@ -91,9 +91,7 @@ class Planner:
     def _choose_gpus(self, request: Request) -> list[GpuReading]:
         reading = self._reading
         gpu_knob = next((knob for knob in request.values if knob in GPU_KNOBS), None)
-        if request.devices == (CPU,):
-            gpus = []
-        elif request.devices:
+        if request.devices:
             gpus = named_gpus(reading.gpus, request.devices)
         elif reading.driver_fault and not any(not gpu.fault for gpu in reading.gpus):
             raise WattshedError(f"{reading.driver_fault} To sweep the CPU, give --device cpu.")
@@ -128,7 +126,7 @@ class Planner:
         return tuple(
             Workload(kernel, framework, precision)
             for kernel in request.kernels or KERNELS
-            for precision in request.precisions or ("single",)
+            for precision in request.precisions or ("fp32",)
             for framework in wanted
             if framework not in missing
         )

@@ -22,7 +22,7 @@ class _BoardAccount(Struct):
     seen_this_boot: bool = True
 
 
-class GpuLedger(Struct):
+class GpuTotals(Struct):
     boards: dict[str, _BoardAccount] = {}
     ever_had_gpus: bool = False
 
@@ -61,7 +61,7 @@ class GpuLedger(Struct):
         return tuple(sorted(gpus, key=lambda gpu: (VENDORS.index(gpu.vendor), gpu.index)))
 
 
-class HostLedger(Struct):
+class HostTotals(Struct):
     zones: dict[str, ZoneCounter] = {}
     totals_j: dict[str, float] = {}  # by kind of zone
     measured_s: float = 0.0

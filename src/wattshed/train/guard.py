@@ -16,7 +16,7 @@ from wattshed.train.run import Requests, Run
 from wattshed.train.stopping import Stopper
 
 
-class Keeper:
+class Guard:
     def __init__(self, run: Run, folder: str | os.PathLike[str] | None) -> None:
         self.run = run
         self.has_folder = folder is not None

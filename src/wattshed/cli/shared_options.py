@@ -1,0 +1,106 @@
+"""The options and kinds of value that several commands take, so that each means one thing."""
+
+import argparse
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+
+from wattshed.cli.parsing import typed
+from wattshed.model.errors import BadInputError
+from wattshed.model.text import quoted
+from wattshed.model.units import parse_duration
+
+STANDARD_OUTPUT = "-"
+_MOST_SEED = 2**63 - 1
+
+
+def add_device_option(parser: argparse.ArgumentParser, verb: str, default: str) -> None:
+    parser.add_argument(
+        "--device",
+        type=typed(_device_names),
+        metavar="DEVICES",
+        help=f"{verb} only these GPUs, by index or UUID; cpu for none (default: {default})",
+    )
+
+
+def add_html_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", type=output_file, metavar="FILE", help="write a page with charts")
+
+
+def add_period_options(parser: argparse.ArgumentParser, what: str) -> None:
+    from wattshed.model.deadlines import parse_past_time
+
+    now_s = time.time()
+    past = typed(lambda text: parse_past_time(text, now_s))
+    for option, text in [
+        ("--since", f"only {what} from then on, as in 7d, mon or a date"),
+        ("--until", f"only {what} before then; a date means its start"),
+    ]:
+        parser.add_argument(option, type=past, metavar="WHEN", help=text)
+
+
+def add_seed_option(parser: argparse.ArgumentParser, what: str, default: int | None) -> None:
+    parser.add_argument(
+        "--seed",
+        type=whole_number(0, _MOST_SEED),
+        default=default,
+        metavar="N",
+        help=f"fix {what} (default: {'new each time' if default is None else default})",
+    )
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    """It reads "200000", "200_000" and "2e5" alike."""
+
+    def parse(text: str) -> int:
+        match = re.fullmatch(r"([0-9]{1,20})(?:e([0-9]))?", text.replace("_", ""))
+        if match and least <= (count := int(match[1] + "0" * int(match[2] or 0))) <= most:
+            return count
+        raise BadInputError(f"{quoted(text)} is not a whole number from {least:,} to {most:,}.")
+
+    return typed(parse)
+
+
+def number(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise BadInputError(f"{quoted(text)} is not a number from {least:g} to {most:g}.")
+        return value
+
+    return typed(parse)
+
+
+@typed
+def positive_duration(text: str) -> float:
+    if (seconds := parse_duration(text)) < 0.001:
+        raise BadInputError(f"{quoted(text)} is too short.")
+    return seconds
+
+
+@typed
+def output_file(path: str) -> str:
+    """Checked now, and not after minutes of work."""
+    if path == STANDARD_OUTPUT:
+        raise BadInputError("give a file, since standard output is in use.")
+    folder = os.path.dirname(path) or "."
+    if not os.path.isdir(folder):
+        cause = f"there is no folder {quoted(folder)}"
+    elif os.path.isdir(path or "."):
+        cause = "it is a folder"
+    elif not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        cause = "permission is denied"
+    else:
+        return path
+    raise BadInputError(f"{quoted(path)} cannot be written: {cause}.")
+
+
+def _device_names(text: str) -> tuple[str, ...]:
+    if not (names := tuple(filter(None, map(str.strip, text.split(","))))):
+        raise BadInputError('no device is named. Try "0,1" or "cpu".')
+    return names
