@@ -38,7 +38,7 @@ class Lab:
         self.last = len(self.devices) + waiting
         self.jobs = [self._job(id) for id in range(1, self.last + 1)]
 
-    def ask(self, op, most_waiting=None, mine=False, states=()):
+    def ask(self, op, most_waiting=None, mine=False, states=(), of_head=False):
         self.asked[op] += 1
         running, waiting = self.jobs[: len(self.devices)], self.jobs[len(self.devices) :]
         if op == "status":

@@ -160,6 +160,16 @@ def test_a_job_on_two_nodes_is_told_its_rank_and_charged_to_both(lab):
     assert "birch/cpu0" in lab.head.run("plan").stdout.partition("\n\n")[0]
 
 
+def test_a_member_shows_the_whole_queue_as_the_head_does(lab):
+    lab.join()
+    lab.head.until(job := lab.head.gated(node="alder"), "running")
+    lab.head.sh("true", after=job)
+    board = json.loads(lab.on_member("top", "--json").stdout)
+    assert (board["jobs_running"], board["jobs_waiting"]) == (1, 1)
+    for words in (["top"], ["plan"], ["devices"], ["report", "--by", "node"], ["explain", job]):
+        assert "alder" in lab.on_member(*words).stdout
+
+
 def test_a_node_leaves_once_it_is_idle_or_by_force_when_it_is_gone(lab):
     lab.join()
     job = lab.head.gated(node="birch")

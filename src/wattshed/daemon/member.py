@@ -65,7 +65,7 @@ class Member:
     ) -> bytes:
         """Nothing, if the stream breaks first: the client then asks again."""
         match _local_request(line):
-            case requests.Status():
+            case requests.Status(of_head=False):
                 return reply(self._status())
             case requests.Shutdown(restart=restart):
                 caller.require_host_owner("stop this node's daemon")

@@ -114,7 +114,8 @@ class Doctor(Request, frozen=True, kw_only=True):
 
 
 class Status(Request, frozen=True, kw_only=True):
-    pass
+    # Otherwise a member answers for itself, and knows only of the jobs that it runs.
+    of_head: bool = False
 
 
 class Groups(Request, frozen=True, kw_only=True):

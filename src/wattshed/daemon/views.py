@@ -214,7 +214,7 @@ def device_views(engine: Engine, everything: bool = False) -> list[View]:
     """A node's CPU slots are shown where it has no GPUs, and otherwise only while in use."""
     state, views = engine.state, []
     readings = {gpu.id: gpu for node in engine.nodes.values() for gpu in node.reading.gpus}
-    for node in state.cluster.nodes.values():
+    for _, node in sorted(state.cluster.nodes.items()):
         has_gpus = any(device.is_gpu for device in node.devices)
         for device in node.devices:
             if everything or device.is_gpu or not has_gpus or device.id in state.holder:

@@ -59,7 +59,7 @@ class Feed:
         return self._read_board(lambda: self._ask("plan"))
 
     def _read_board(self, plan: Callable[[], View | None] | None = None) -> Board:
-        status, devices = self._ask("status"), self._ask("devices")
+        status, devices = self._ask("status", of_head=True), self._ask("devices")
         jobs = self._ask("list", most_waiting=MOST_WAITING)
         planned = None
         if sum(job["state"] in WAITING for job in jobs) < status["jobs_waiting"]:
