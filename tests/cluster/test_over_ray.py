@@ -155,7 +155,8 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
     birch.call("sh", "-c", join)
     assert alder.run("logs", 1, user="ada").stdout.split() == ["ada", "birch"]
     birch.run("cluster", "leave")
-    eventually(lambda: birch.call("pgrep", "raylet", status=None).returncode)
+    assert birch.call("pgrep", "-l", "ray", status=None).stdout == ""
+    assert "wattshed-ray" not in birch.call("ls", "/tmp").stdout
     alder.run("cluster", "leave")
     eventually(lambda: alder.call("pgrep", "gcs_server", status=None).returncode)
     assert network.attempts_to_leave() == 0

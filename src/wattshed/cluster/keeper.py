@@ -16,7 +16,7 @@ from wattshed.cluster.membership import Membership, read_membership
 from wattshed.cluster.programs import keeper_lock
 from wattshed.config.home import Home
 from wattshed.host.files import try_lock
-from wattshed.host.processes import all_processes, has_variable, owner_of, send_signal
+from wattshed.host.processes import Process, families, has_variable, owner_of, send_signal
 from wattshed.host.programs import set_process_name
 from wattshed.model.errors import WattshedError
 
@@ -41,10 +41,11 @@ def main() -> None:
         # Ray lets everyone write in the folder that it is given, so that lies inside a closed one.
         folder = os.path.join(tempfile.mkdtemp(prefix=_folder_prefix(home), dir=_TMP), "r")
         variables = ray_variables(home, membership) | {"RAY_WATTSHED_HOME": home.path}
-        ray = subprocess.Popen(_command(membership, folder), env=os.environ | variables)
+        command = _command(membership, folder)
+        ray = subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
         while not stopping and ray.poll() is None and _still_holds(home, membership):
             time.sleep(_LOOK_EVERY_S)
-        _end_ray(home)
+        _end_ray(home, ray.pid)
         ray.wait()
         time.sleep(0 if stopping else _PAUSE_S)
 
@@ -76,14 +77,16 @@ def _command(membership: Membership, folder: str) -> list[str]:
     ]
 
 
-def _end_ray(home: Home) -> None:
+def _end_ray(home: Home, session: int | None = None) -> None:
     """Ours alone: `ray stop` would end every Ray on the host. wattshed's programs drop the mark."""
     mark = b"RAY_WATTSHED_HOME=" + os.fsencode(home.path)
-    while found := [
-        each
-        for each in all_processes()
-        if not each.zombie and has_variable(each.pid, mark) and owner_of(each.pid) == os.getuid()
-    ]:
+
+    def is_rays(process: Process) -> bool:
+        # Those of Ray's processes that rename themselves write over their variables.
+        marked = process.session == session or has_variable(process.pid, mark)
+        return marked and owner_of(process.pid) == os.getuid()
+
+    while found := [each for each in families(is_rays) if not each.zombie]:
         send_signal(found, signal.SIGKILL)
         time.sleep(0.05)
     for folder in glob(f"{_TMP}/{_folder_prefix(home)}*"):

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from wattshed.config.home import Home
 from wattshed.host.files import try_lock
-from wattshed.host.programs import python_command, start_detached
+from wattshed.host.programs import program_environment, python_command, start_detached
 
 _PAUSE_S = 1.0
 _CHECK_EVERY_S = 5.0
@@ -31,6 +31,8 @@ async def keep_link_running(home: Home, note: Callable[[bool], None]) -> None:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=log,
+                cwd="/",  # Ray puts its client's folder on the import path of every node.
+                env=program_environment(),
                 start_new_session=True,
             )
         try:
