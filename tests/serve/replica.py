@@ -39,6 +39,13 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, {})
         elif self.path == "/is_sleeping":
             self.answer(200, {"is_sleeping": server.asleep})
+        elif self.path == "/v1/models/in-pieces":
+            self.begin_stream("application/json")
+            for piece in (b'{"id": ', b'"in-pieces"}', b""):
+                time.sleep(0.05)
+                self.chunk(piece)
+        elif self.path == "/v1/models/busy":
+            self.answer(429, {})
         elif self.path == "/v1/models":
             self.answer(200, {"object": "list", "data": [{"id": "tiny", "object": "model"}]})
         else:
@@ -50,7 +57,10 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["content-length"]))
         self.server.posts.append((self.path, self.headers, body))
         act = self.headers.get("x-act", "stream" if b'"stream"' in body else "echo")
-        getattr(self, f"act_{act}")(body)
+        if self.server.fails_with:
+            self.answer(self.server.fails_with, {})
+        else:
+            getattr(self, f"act_{act}")(body)
 
     def answer(self, status, value):
         body = value if isinstance(value, bytes) else json.dumps(value).encode()
@@ -70,9 +80,9 @@ class Handler(BaseHTTPRequestHandler):
                 return False
         return True
 
-    def begin_stream(self):
+    def begin_stream(self, content_type="text/event-stream"):
         self.send_response(200)
-        self.send_header("content-type", "text/event-stream")
+        self.send_header("content-type", content_type)
         self.send_header("transfer-encoding", "chunked")
         self.end_headers()
 
@@ -141,7 +151,7 @@ class Replica(ThreadingHTTPServer):
         self.url = f"http://{host}:{self.port}"
         self.folder = folder
         self.reads, self.posts, self.connections = [], [], []
-        self.hang_ups = self.flooded = 0
+        self.hang_ups = self.flooded = self.fails_with = 0
         self.loaded, self.asleep, self.released = True, False, threading.Event()
 
     def is_loaded(self):

@@ -95,6 +95,57 @@ def test_a_stream_that_is_cut_short_never_looks_whole(serve, replica):
         serve([replica]).post(act="broken_stream")
 
 
+def test_an_error_event_never_makes_up_a_streams_stated_length(serve, replica):
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ncontent-length: 40\r\n\r\n"
+    with pytest.raises(http.client.IncompleteRead):
+        serve([replica]).post(body=head + b"data: a\n\n", act="raw")
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_replica_that_only_fails_does_not_keep_all_the_packed_traffic(serve, new_replica, status):
+    replicas = [new_replica(), new_replica()]
+    gateway = serve(replicas, 'slo = "p99=1m"')
+    gateway.until('replicas{state="ready"}', 2)
+    assert gateway.post().status == 200
+    next(replica for replica in replicas if replica.posts).fails_with = status
+    assert [gateway.post().status for _ in range(10)] == [status] * 3 + [200] * 7
+
+
+def test_a_replica_whose_clients_all_give_up_does_not_keep_all_the_packed_traffic(
+    serve, new_replica
+):
+    replicas = [new_replica(), new_replica()]
+    gateway = serve(replicas, 'slo = "p99=10ms"')
+    gateway.until('replicas{state="ready"}', 2)
+    for count in (1, 2, 3):
+        impatient = gateway.send(act="hold")
+        eventually(lambda n=count: max(len(replica.posts) for replica in replicas) == n)
+        time.sleep(0.02)
+        impatient.close()
+        gateway.until('requests_total{code="499"}', count)
+    assert gateway.post().status == 200
+    assert sorted(len(replica.posts) for replica in replicas) == [1, 3]
+
+
+def test_a_request_that_is_still_connecting_when_its_replica_goes_is_sent_to_another(
+    serve, new_replica
+):
+    replicas = [new_replica(), new_replica()]
+    gateway = serve(replicas, 'policy = "round-robin"')
+    gateway.until('replicas{state="ready"}', 2)
+    dispatcher = gateway.gateway.dispatcher
+    submit = dispatcher.submit
+
+    def lose_its_replica(exchange):
+        submit(exchange)
+        del gateway.gateway.replicas._gpu_ids[exchange.endpoint]  # as if it were a job that ended
+        dispatcher.remove(exchange.endpoint)
+
+    dispatcher.submit = lose_its_replica
+    assert gateway.post().status == 200
+    assert sorted(len(replica.posts) for replica in replicas) == [0, 1]
+
+
 def test_a_silent_replica_is_a_504(serve, replica):
     assert serve([replica], 'response_timeout = "200ms"').post(act="hold").status == 504
     eventually(lambda: replica.hang_ups == 1)
@@ -134,6 +185,16 @@ def test_a_slow_reader_holds_its_replica_back_and_loses_nothing(serve, replica):
     assert replica.flooded < 1000
     assert gateway.post().status == 200
     assert len(answer(slow).body) == 1000 * (len(b"data: \n\n") + (1 << 16))
+
+
+def test_a_slow_reader_is_credited_with_what_it_takes_from_the_kernels_buffer(serve, replica):
+    slow = serve([replica], limits=Limits(stall_s=2)).send(body=b"200", act="flood")
+    response, count = slow.getresponse(), 0
+    for _ in range(40):  # Too little to make the gateway's socket writable again.
+        count += len(response.read(16 << 10))
+        time.sleep(0.1)
+    assert count + len(response.read()) == 200 * (len(b"data: \n\n") + (1 << 16))
+    slow.close()
 
 
 def test_a_client_that_never_reads_is_dropped(serve, replica):

@@ -127,6 +127,20 @@ def test_after_a_crash_a_gateway_adopts_its_replicas_or_cancels_outdated_ones(qu
     assert states(queue) == ["cancelled"] * 3
 
 
+def test_at_zero_metadata_is_remembered_however_it_was_framed_but_a_passing_refusal_is_not(queue):
+    queue.open("loaded")
+    gateway, process = start(queue, 'min = 0\nidle_timeout = "2s"')
+    body = gateway.get("/v1/models/in-pieces").body
+    assert gateway.get("/v1/models/busy").status == 429
+    eventually(lambda: states(queue)[-1] == "cancelled")
+    starts = gateway.metrics()["starts_total"]
+    assert gateway.get("/v1/models/in-pieces").body == body == b'{"id": "in-pieces"}'
+    assert gateway.metrics()["starts_total"] == starts
+    gateway.get("/v1/models/busy")
+    assert gateway.metrics()["starts_total"] == starts + 1
+    stop(process)
+
+
 def test_lasting_load_starts_a_second_replica_and_its_end_stops_that(queue):
     queue.open("loaded")
     gateway, process = start(

@@ -154,3 +154,16 @@ def test_no_policy_passes_max_in_flight_or_uses_a_replica_that_is_not_ready(poli
     router.set_ready(replicas[1], False)
     assert [router.admit(0) is None for _ in range(7)] == [False] * 6 + [True]
     assert [replica.in_flight for replica in replicas] == [3, 0, 3]
+
+
+def test_clients_that_give_up_after_the_limit_lower_the_capacity_and_earlier_ones_do_not():
+    curve = ReplicaCurve(50, (Step(180, None, 5.5, 240),), True, (), False)
+    router = Router("pack", parse_slo("p99=50ms"), 1024)
+    (replica,) = OneAtATime(router, 1, measured=(curve, True)).free_at_s
+    limits = []
+    for wait_s in (0.04, 0.06):
+        for _ in range(10):
+            router.saw_client_leave(replica, wait_s, 6)
+        router.tick(0)
+        limits.append(replica.kind.capacity.limit)
+    assert limits[0] == 6 > limits[1]

@@ -24,6 +24,15 @@ def test_a_request_and_its_answer_pass_unchanged_but_for_the_hop(serve, replica)
     assert headers["host"] == f"127.0.0.1:{replica.port}"
 
 
+@pytest.mark.parametrize(
+    ("given", "passed"), [("{url}/v1/x?a=b", "/v1/x?a=b"), ("{url}", "/"), ("{url}0/x", "{url}0/x")]
+)
+def test_a_redirect_leads_back_through_the_gateway(serve, replica, given, passed):
+    sent = f"HTTP/1.1 307 Moved\r\nLocation: {given}\r\ncontent-length: 0\r\n\r\n"
+    response = serve([replica]).post(body=sent.format(url=replica.url).encode(), act="raw")
+    assert (response.status, response.headers["location"]) == (307, passed.format(url=replica.url))
+
+
 def test_head_gets_the_length_and_no_body(serve, replica):
     gateway = serve([replica])
     response = gateway.post("/v1/models", None, method="HEAD")

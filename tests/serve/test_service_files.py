@@ -106,6 +106,14 @@ def test_a_load_result_sets_the_first_capacity_only_if_its_slo_was_as_strict(
     assert name not in strict.metrics() and strict.has_said("looser SLO")
 
 
+def test_a_replica_may_have_a_load_result_of_its_own(serve, replica, tmp_path):
+    point = {"rate": 100, "in_flight": 6.5, "holds": True}
+    result = {"format": "wattshed-load/1", "slo": "p99=50ms", "points": [point]}
+    (tmp_path / "load.json").write_text(json.dumps(result))
+    gateway = serve([replica], 'slo = "p99=50ms"', each='load_result = "load.json"')
+    gateway.until(f'replica_capacity{{replica="127.0.0.1:{replica.port}"}}', 7)
+
+
 def test_a_port_in_use_is_a_plain_error(replica, tmp_path):
     (tmp_path / "s.toml").write_text(REPLICA.replace("9001", str(replica.port)))
     with replica.__class__() as holder:

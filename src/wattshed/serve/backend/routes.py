@@ -17,6 +17,7 @@ from wattshed.serve.backend.messages import VERSION, Inference, TooLargeError
 from wattshed.serve.backend.model import OnnxModel, RunError, TensorSpec
 from wattshed.serve.backend.stacking import Outcome, Stacker
 from wattshed.serve.http import Request
+from wattshed.serve.http.statuses import RETRY
 
 _PLATFORM = "onnxruntime_onnx"
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/[a-z]+)?")
@@ -71,7 +72,7 @@ class Routes:
 
     def _infer(self, request: Request) -> None:
         if self._batcher.full:
-            request.fail(503, "Too many requests are waiting.", b"retry-after: 1\r\n")
+            request.fail(503, "Too many requests are waiting.", RETRY)
             return
         coding = request.headers.get(b"content-encoding", b"identity").lower()
         if coding not in (b"identity", b"gzip", b"deflate"):

@@ -47,7 +47,7 @@ class Dispatcher:
         del self.endpoints[endpoint.replica]
         self._said.pop(endpoint, None)
         for exchange in list(endpoint.exchanges):
-            exchange.on_broken("has gone")
+            exchange.on_replica_removed()
 
     def submit(self, exchange: Exchange) -> None:
         if not (self.waiting and exchange.load) and self._place(exchange, exchange.arrived_at_s):

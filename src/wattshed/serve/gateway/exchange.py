@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from wattshed.serve.addresses import Address
 from wattshed.serve.gateway.endpoint import Endpoint, is_our_fault
 from wattshed.serve.gateway.upstream import HOP_BY_HOP, Link
-from wattshed.serve.http.connection import RETRY
 from wattshed.serve.http.request import Request, error_body
+from wattshed.serve.http.statuses import RETRY
 from wattshed.serve.sse import EventParser, EventTooLargeError
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Exchange:
     _connecting: asyncio.Task[None] | None = None
     _held = b""
     _events: EventParser | None = None
+    _has_length = False
     _tail = b"\n\n"
     _tokens = 0
     _token_at_s = 0.0
@@ -61,9 +64,13 @@ class Exchange:
 
     def fail(self, status: int, message: str) -> None:
         request = self.request
-        if self._events is not None and self._tail.endswith((b"\n\n", b"\n\r\n")):
+        # With a stated length, an added event could make the response look whole.
+        is_open_stream = self._events is not None and not self._has_length
+        if is_open_stream and self._tail.endswith((b"\n\n", b"\n\r\n")):
             request.write(b"data: %s\n\n" % error_body(request.path, status, message))
         request.fail(status, message, RETRY if status == 503 else b"")
+        if self.load and self.endpoint is not None and status in (502, 504):
+            self._dispatcher.router.saw_failure(self.endpoint.replica)
         self._finish(status, monotonic())
 
     def is_silent_since(self, since_s: float) -> bool:
@@ -75,11 +82,11 @@ class Exchange:
         self.active_at_s = endpoint.answered_at_s = now_s = monotonic()
         if request.begun:
             request.write(data)
-        elif not (done or link.is_event_stream) and 0 < (link.length or 0) <= _HELD_BYTES:
+        elif not done and self._is_worth_holding(link):
             self._held += data
             return
         else:
-            data = self._begin(link, self._held + data, done)
+            data = self._begin(endpoint, link, self._held + data, done)
         if self._events is not None and data:
             self._count_tokens(endpoint, self._events, data, now_s)
         if done:
@@ -90,6 +97,13 @@ class Exchange:
             self._learn(endpoint, link.status, now_s)
             self._finish(link.status, now_s)
 
+    def on_replica_removed(self) -> None:
+        if self._connecting is None:
+            self.on_broken("has gone")
+        else:
+            self._connecting.cancel()
+            self._go_elsewhere()
+
     def on_broken(self, cause: str) -> None:
         if self.endpoint is not None:
             self.endpoint.check_soon()
@@ -99,16 +113,21 @@ class Exchange:
         try:
             link = await endpoint.pool.connect()
         except OSError as error:
-            self._connecting = None
             if is_our_fault(error):
+                self._connecting = None
                 self.fail(503, "The gateway has run out of connections.")
             else:
                 endpoint.refused(error)
-                self._let_go(monotonic())
-                self._dispatcher.try_again(self)
+                self._go_elsewhere()
         else:
             self._connecting = None
             self._send(endpoint, link)
+
+    def _go_elsewhere(self) -> None:
+        """Only while nothing has been sent."""
+        self._connecting = None
+        self._let_go(monotonic())
+        self._dispatcher.try_again(self)
 
     def _send(self, endpoint: Endpoint, link: Link) -> None:
         request = self.request
@@ -123,18 +142,27 @@ class Exchange:
         self._link = link
         link.send(self, b"%s %s HTTP/1.1\r\n%s%s\r\n" % start, request.body)
 
-    def _begin(self, link: Link, data: bytes, done: bool) -> bytes:
+    def _is_worth_holding(self, link: Link) -> bool:
+        if link.is_event_stream:
+            return False
+        if link.length is None:  # It may be a stream of another kind, unless it is metadata.
+            return self.on_whole is not None and len(self._held) <= _HELD_BYTES
+        return link.length <= _HELD_BYTES
+
+    def _begin(self, endpoint: Endpoint, link: Link, data: bytes, done: bool) -> bytes:
         self._held = b""
-        length = link.length
+        length, headers = link.length, link.headers
+        if link.status != 200:
+            headers = _with_relative_location(headers, endpoint.address)
         if done and self.request.method != b"HEAD":
             length = len(data)
             if self.on_whole is not None:
-                self.on_whole(link.status, link.headers, data)
+                self.on_whole(link.status, headers, data)
         elif not done:
             self.request.on_pressure = self._on_pressure
-        if link.is_event_stream and b"content-encoding" not in link.headers.lower():
-            self._events = EventParser()
-        self.request.begin(link.status, link.headers, length, data)
+        if link.is_event_stream and b"content-encoding" not in headers.lower():
+            self._events, self._has_length = EventParser(), length is not None
+        self.request.begin(link.status, headers, length, data)
         return data
 
     def _count_tokens(
@@ -173,8 +201,11 @@ class Exchange:
                 endpoint.replica.saw_answer(now_s - self._sent_at_s, self._among)
             if not self._tokens:
                 endpoint.replica.did_work(1)
-        elif status in (429, 503):
-            endpoint.replica.saw_overload(self._among)
+            endpoint.replica.failures_in_a_row = 0
+        elif status == 429 or status >= 500:
+            self._dispatcher.router.saw_failure(endpoint.replica)
+            if status in (429, 503):
+                endpoint.replica.saw_overload(self._among)
         if status >= 500:  # One client's bad input can cause this, so only a check may condemn it.
             endpoint.check_soon()
 
@@ -188,7 +219,11 @@ class Exchange:
             self._link.transport.resume_reading()
 
     def _on_gone(self) -> None:
-        self._finish(CLIENT_LEFT, monotonic())
+        now_s = monotonic()
+        if self.load and self.endpoint is not None and not self.request.begun:
+            wait_s = now_s - self._sent_at_s
+            self._dispatcher.router.saw_client_leave(self.endpoint.replica, wait_s, self._among)
+        self._finish(CLIENT_LEFT, now_s)
 
     def _finish(self, status: int, now_s: float) -> None:
         if self._link is not None:
@@ -206,3 +241,9 @@ class Exchange:
             endpoint.exchanges.discard(self)
             if self.load:
                 endpoint.replica.leave(now_s)
+
+
+def _with_relative_location(headers: bytes, replica: Address) -> bytes:
+    """A server builds a redirect from the Host that it was sent, which is its own address."""
+    own = rb"(?im)^(location: )http://%s(?:/(?!/)|(?=\r))" % re.escape(str(replica).encode())
+    return re.sub(own, rb"\1/", headers)

@@ -13,6 +13,7 @@ from wattshed.metering.tally import GpuTally
 from wattshed.model.energy import known_sum
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.readings import GpuReading, Reading
+from wattshed.serve.addresses import Address
 from wattshed.serve.gateway.dispatch import Dispatcher, Say
 from wattshed.serve.gateway.endpoint import Endpoint
 from wattshed.serve.gateway.service_file import Listed, Service, read_service
@@ -27,7 +28,7 @@ class ListedReplicas:
     def __init__(self, dispatcher: Dispatcher, say: Say) -> None:
         self._dispatcher = dispatcher
         self._say = say
-        self._members: dict[Listed, Endpoint] = {}
+        self._listed: dict[Address, tuple[Listed, Endpoint]] = {}
         self._gpu_ids: dict[Endpoint, list[str]] = {}  # also of those that are draining
         self._version = _version_of(dispatcher.service.path)
         self._meter: tuple[tempfile.TemporaryDirectory[str], MeterLink] | None = None
@@ -42,7 +43,7 @@ class ListedReplicas:
                 await asyncio.wait_for(stop.wait(), _PERIOD_S)
             await self._follow_file()
             for endpoint in [e for e in self._gpu_ids if e.draining and not e.exchanges]:
-                if all(listed.address != endpoint.address for listed in self._members):
+                if endpoint.address not in self._listed:
                     self._say(f"{endpoint.replica.name} has drained, and can be stopped.")
                 self._dispatcher.remove(endpoint)
                 del self._gpu_ids[endpoint]
@@ -76,20 +77,24 @@ class ListedReplicas:
         gpus = {}
         for number, listed in enumerate(service.listed, start=1):
             with located(f"{service.path}: replica {number}: devices"):
-                gpus[listed] = self._gpus_of(listed)
-        for listed in self._members.keys() - gpus.keys():
-            self._members.pop(listed).set_draining(True)
+                gpus[listed.address] = self._gpus_of(listed)
+        for listed, endpoint in list(self._listed.values()):
+            if listed not in service.listed:
+                del self._listed[listed.address]
+                endpoint.set_draining(True)
         users = Counter(gpu.id for own in gpus.values() for gpu in own)
-        for listed, own in gpus.items():
-            if listed in self._members:
+        for listed in service.listed:
+            if listed.address in self._listed:
                 continue
+            own = gpus[listed.address]
             # The watts of a GPU that replicas share say nothing about any one of them.
             alone = all(users[gpu.id] == 1 and not gpu.apportioned for gpu in own)
             sensed = bool(own) and all(gpu.energy_j is not None for gpu in own)
             types = tuple(sorted(gpu.name for gpu in own))
             endpoint = self._dispatcher.add(str(listed.address), listed, types, alone and sensed)
             endpoint.has_meter = sensed
-            self._members[listed], self._gpu_ids[endpoint] = endpoint, [gpu.id for gpu in own]
+            self._listed[listed.address] = listed, endpoint
+            self._gpu_ids[endpoint] = [gpu.id for gpu in own]
 
     def _gpus_of(self, listed: Listed) -> list[GpuReading]:
         if not listed.devices:

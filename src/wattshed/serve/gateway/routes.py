@@ -9,9 +9,9 @@ from urllib.parse import unquote_to_bytes
 from wattshed.report.prometheus import CONTENT_TYPE
 from wattshed.serve.gateway.dispatch import Dispatcher
 from wattshed.serve.gateway.exchange import Exchange
-from wattshed.serve.http.connection import RETRY
 from wattshed.serve.http.framing import RefusalError
 from wattshed.serve.http.request import Request
+from wattshed.serve.http.statuses import RETRY, is_lasting
 
 _READS = (b"GET", b"HEAD", b"OPTIONS")
 _LIVE, _READY = (b"/v2/health/live",), (b"/health", b"/v1/health", b"/v2/health/ready")
@@ -84,7 +84,7 @@ class Routes:
     def _remember(
         self, question: tuple[bytes, ...], status: int, headers: bytes, body: bytes
     ) -> None:
-        if status < 500 and len(body) <= _MAX_REMEMBERED_BYTES:
+        if is_lasting(status) and len(body) <= _MAX_REMEMBERED_BYTES:
             self._remembered.pop(question, None)
             self._remembered[question] = status, headers, body
             if len(self._remembered) > _MAX_REMEMBERED:

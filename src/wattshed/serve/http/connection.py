@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
 import re
+import termios
 import traceback
+from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, cast
 
 from wattshed.model.units import format_size
 from wattshed.serve.http.framing import CHUNKED, ChunkedBody, RefusalError, body_length
 from wattshed.serve.http.request import Request
+from wattshed.serve.http.statuses import RETRY
 
 if TYPE_CHECKING:
     from wattshed.serve.http.server import Server
@@ -21,7 +26,7 @@ _BLANK_LINES = re.compile(rb"(?:\r\n)++")
 _LINGER_S = 5
 _STEPS_IN_A_TURN = 16  # so that a flood of pipelined requests holds up no other client
 _WRITE_BUFFER_BYTES = 256 << 10
-RETRY = b"retry-after: 1\r\n"
+_REFUSAL_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: RETRY}
 
 
 class Connection(asyncio.Protocol):
@@ -107,6 +112,7 @@ class Connection(asyncio.Protocol):
 
     def check_time(self, now: float) -> None:
         if unsent := self.transport.get_write_buffer_size():
+            unsent += self._bytes_in_kernel()
             credit_s = max(self._unsent_bytes - unsent, 0) / self._limits.least_bytes_per_s
             self._send_deadline = min(self._send_deadline + credit_s, now + self._limits.stall_s)
         else:
@@ -118,6 +124,14 @@ class Connection(asyncio.Protocol):
             self._refuse(RefusalError(408, "The request was sent too slowly."))
         elif now > self._deadline and not unsent:
             self.transport.close()
+
+    def _bytes_in_kernel(self) -> int:
+        """The kernel holds megabytes, and asks for more only when a third of them have gone."""
+        count = array("i", [0])
+        if (connection := self.transport.get_extra_info("socket")) is not None:
+            with suppress(OSError, ValueError):  # It has just been closed.
+                fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, count)
+        return count[0]
 
     def _go_on(self) -> None:
         # Not from inside the last answer, whose author may be in the middle of something.
@@ -257,6 +271,3 @@ class Connection(asyncio.Protocol):
         if self._paused:
             self._paused = False
             self.transport.resume_reading()
-
-
-_REFUSAL_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: RETRY}

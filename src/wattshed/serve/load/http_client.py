@@ -9,6 +9,7 @@ from typing import cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from wattshed import __version__
+from wattshed.serve.http.statuses import is_lasting
 from wattshed.serve.load.record import Failure, Record, explanation
 from wattshed.serve.load.targets import Target, tls_context
 from wattshed.serve.load.tokens import TokenStream, tokens_in
@@ -21,7 +22,6 @@ _PREPARE_S = 2.0
 # llama.cpp's server closes a connection after a stream, having promised to keep it.
 _HASTY_CLOSE_S = 0.05
 _OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
-_TRANSIENT = (408, 409, 425, 429)
 
 
 class HttpClient:
@@ -210,8 +210,8 @@ class _Connection(asyncio.Protocol):
         assert self._record is not None
         status = self._status
         if status >= 300:
-            refused = status < 500 and status not in _TRANSIENT
-            return Failure(f"HTTP {status}", explanation(bytes(self._kept or b"")), refused)
+            said = explanation(bytes(self._kept or b""))
+            return Failure(f"HTTP {status}", said, refused=is_lasting(status))
         if self._tokens is not None:
             return self._tokens.finish(self._record, self._number)
         if self._kept:

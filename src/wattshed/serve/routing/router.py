@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from math import inf
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from wattshed.serve.routing.kind import Kind
@@ -20,6 +21,7 @@ _REORDER_EVERY_S = 5.0  # long enough for a meter to see the last order at work
 _TRIAL_S, _FIRST_TRIAL_S, _TRIAL_EVERY_S = 4.0, 15.0, 900.0
 _NO_SAVING = 0.03
 _ENOUGH_REQUESTS = 100
+_FAILURES_TO_YIELD = 3
 
 
 class Load(NamedTuple):
@@ -89,6 +91,25 @@ class Router:
             self._overflowed += replica.in_flight >= replica.kind.capacity.limit
             replica.admit(now_s)
         return replica
+
+    def saw_failure(self, replica: Replica) -> None:
+        """One that fails at once is never full, so packing would give it every request.
+
+        It only loses its place, since one client's bad input can cause the failures.
+        """
+        replica.failures_in_a_row += 1
+        if replica.failures_in_a_row >= _FAILURES_TO_YIELD and self.policy == "pack":
+            replica.failures_in_a_row = 0
+            self.order.sort(key=lambda each: each is replica)
+
+    def saw_client_leave(self, replica: Replica, wait_s: float, admitted_among: int) -> None:
+        """Before any answer. If that was already late it counts, or only the lucky ones would."""
+        if self._slo is None:
+            return
+        if wait_s > (latency_s := self._slo.limit_s("latency") or inf):
+            replica.saw_answer(wait_s, admitted_among)
+        if wait_s > min(latency_s, self._slo.limit_s("ttft") or inf):
+            self.saw_failure(replica)
 
     def tick(self, now_s: float) -> None:
         for kind in {replica.kind for replica in self._replicas}:
