@@ -194,3 +194,5 @@ def test_one_user_can_use_a_ray_cluster_that_is_already_there(network):
     assert alder.run(*words, user="ada").stdout == "birch\n"
     assert birch.json("show", user="ada")["state"] == "done"
     assert network.attempts_to_leave() == 0
+    alder.run("cluster", "leave", user="ada")
+    eventually(lambda: birch.json("daemon", "status", user="ada").get("role", "member") is None)

@@ -17,8 +17,8 @@ _STOP_TIMEOUT_S = 10.0
 _MAX_LOG_BYTES = 1 << 20
 
 
-def keeper_lock(home: Home) -> str:
-    """It holds the keeper's pid. It outlasts the cluster's folder, which goes first."""
+def runner_lock(home: Home) -> str:
+    """It holds the runner's pid. It outlasts the cluster's folder, which goes first."""
     return os.path.join(home.path, "cluster.lock")
 
 
@@ -48,12 +48,12 @@ async def keep_link_running(home: Home, note: Callable[[bool], None]) -> None:
 
 
 async def keep_ray_running(home: Home) -> None:
-    """The keeper is nobody's child, so Ray stays up through a crash of the daemon."""
+    """The runner is nobody's child, so Ray stays up through a crash of the daemon."""
     while True:
         with suppress(OSError):
-            if _keeper_is_gone(home):
+            if _runner_is_gone(home):
                 with open(open_log(home, "ray"), "wb") as log:
-                    command = python_command("wattshed.cluster.keeper", home.path)
+                    command = python_command("wattshed.cluster.runner", home.path)
                     start_detached(command, {1: log.fileno(), 2: log.fileno()})
         await asyncio.sleep(_CHECK_EVERY_S)
 
@@ -61,8 +61,8 @@ async def keep_ray_running(home: Home) -> None:
 async def stop_ray(home: Home) -> None:
     give_up_at_s = time.monotonic() + _STOP_TIMEOUT_S
     with suppress(OSError):
-        while not _keeper_is_gone(home) and time.monotonic() < give_up_at_s:
-            with suppress(ValueError, ProcessLookupError), open(keeper_lock(home)) as file:
+        while not _runner_is_gone(home) and time.monotonic() < give_up_at_s:
+            with suppress(ValueError, ProcessLookupError), open(runner_lock(home)) as file:
                 os.kill(int(file.read()), signal.SIGTERM)
             await asyncio.sleep(0.1)
 
@@ -78,8 +78,8 @@ def open_log(home: Home, name: str) -> int:
     return log
 
 
-def _keeper_is_gone(home: Home) -> bool:
-    if (lock := try_lock(keeper_lock(home))) is not None:
+def _runner_is_gone(home: Home) -> bool:
+    if (lock := try_lock(runner_lock(home))) is not None:
         os.ftruncate(lock, 0)  # Its pid may pass to another process.
         os.close(lock)
     return lock is not None

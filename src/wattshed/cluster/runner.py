@@ -13,7 +13,7 @@ from zlib import crc32
 
 from wattshed.cluster.environment import ray_variables
 from wattshed.cluster.membership import Membership, read_membership
-from wattshed.cluster.programs import keeper_lock
+from wattshed.cluster.programs import runner_lock
 from wattshed.config.home import Home
 from wattshed.host.files import try_lock
 from wattshed.host.processes import Process, families, has_variable, owner_of, send_signal
@@ -29,7 +29,7 @@ _OBJECT_STORE_BYTES = 100 << 20
 def main() -> None:
     set_process_name("wattshed-ray")
     home = Home(sys.argv[1])
-    if (lock := try_lock(keeper_lock(home))) is None:
+    if (lock := try_lock(runner_lock(home))) is None:
         return
     os.ftruncate(lock, 0)
     os.write(lock, b"%d" % os.getpid())
@@ -37,7 +37,7 @@ def main() -> None:
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
     while not stopping and (membership := read_membership(home)):
-        _end_ray(home)  # A keeper that was killed has left its own behind.
+        _end_ray(home)  # A runner that was killed has left its own behind.
         # Ray lets everyone write in the folder that it is given, so that lies inside a closed one.
         folder = os.path.join(tempfile.mkdtemp(prefix=_folder_prefix(home), dir=_TMP), "r")
         variables = ray_variables(home, membership) | {"RAY_WATTSHED_HOME": home.path}
