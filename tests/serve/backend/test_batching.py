@@ -1,6 +1,8 @@
 import asyncio
+import gzip
 import json
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -128,6 +130,34 @@ def test_clients_that_leave_free_their_places_in_a_full_queue(tmp_path, monkeypa
         routes.close()
 
     asyncio.run(scenario())
+
+
+def test_compressed_strings_count_against_the_queue_at_their_full_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(batcher, "MAX_WAITING_BYTES", 1 << 20)
+    graph = "net (string[N] x) => (string[N] y) { y = Identity(x) }"
+    model = OnnxModel(write_model(tmp_path / "net.onnx", graph))
+    text = {"name": "x", "datatype": "BYTES", "shape": [1], "data": ["a" * (1 << 20)]}
+    statuses = []
+
+    def request():
+        return SimpleNamespace(
+            method=b"POST",
+            path=b"/v2/models/net/infer",
+            headers={b"content-encoding": b"gzip"},
+            body=gzip.compress(json.dumps({"inputs": [text]}).encode()),
+            fail=lambda status, *_: statuses.append(status),
+            respond=lambda status, *_: statuses.append(status),
+        )
+
+    async def scenario():
+        routes = Routes(model, "net", 8)
+        routes.handle(request())
+        routes.handle(request())
+        await until(lambda: len(statuses) == 2)
+        routes.close()
+
+    asyncio.run(scenario())
+    assert statuses == [503, 200]
 
 
 def test_one_bad_request_does_not_fail_its_batch(tmp_path):

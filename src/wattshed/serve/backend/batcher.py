@@ -21,12 +21,14 @@ _LOOK_AHEAD = 256
 class Ticket:
     __slots__ = ("feeds", "reply", "size_bytes")
 
-    def __init__(self, feeds: Feeds, reply: Callable[[Outcome], None]) -> None:
+    def __init__(self, feeds: Feeds, reply: Callable[[Outcome], None], body_bytes: int = 0) -> None:
+        """The unpacked body counts too: strings are not in an array's size, and a view keeps it."""
         self.feeds = feeds
         self.reply: Callable[[Outcome], None] | None = reply
-        self.size_bytes = 0
+        tensor_bytes = 0
         for array in feeds.values():
-            self.size_bytes += array.nbytes
+            tensor_bytes += array.nbytes
+        self.size_bytes = max(tensor_bytes, body_bytes)
 
     def rows(self) -> int:
         """0 where its inputs disagree, and then it is run by itself."""
@@ -47,6 +49,7 @@ class Batcher:
         self._busy = False
         self._quick_bytes = -1  # the largest batch that is known to run quickly
         self._overrun_s = 0.0
+        self._ran_at_s = 0.0
 
     @property
     def batches(self) -> bool:
@@ -57,6 +60,11 @@ class Batcher:
         return len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES
 
     def submit(self, ticket: Ticket) -> None:
+        is_quick = ticket.size_bytes <= self._quick_bytes
+        if is_quick and not self._busy and time.perf_counter() > self._ran_at_s + _QUICK_S:
+            # After a lull it is unlikely to have company, and a turn of the loop costs as much.
+            self._finish([ticket], ticket.size_bytes, *self._run([ticket]))
+            return
         self._waiting[ticket] = None
         self._waiting_bytes += ticket.size_bytes
         if not self._busy:
@@ -111,7 +119,8 @@ class Batcher:
             outcomes = self._stacker.run([ticket.feeds for ticket in batch])
         except Exception as error:  # Such as no memory to stack in. The queue must go on.
             outcomes = [RunError(error)] * len(batch)
-        return outcomes, time.perf_counter() - start_s
+        self._ran_at_s = time.perf_counter()
+        return outcomes, self._ran_at_s - start_s
 
     def _collect(
         self, batch: list[Ticket], size_bytes: int, running: "asyncio.Future[Any]"

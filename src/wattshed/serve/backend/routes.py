@@ -84,7 +84,7 @@ class Routes:
         except BadInputError as error:
             request.fail(413 if isinstance(error, TooLargeError) else 400, str(error))
             return
-        ticket = Ticket(inference.feeds, partial(self._answer, request, inference))
+        ticket = Ticket(inference.feeds, partial(self._answer, request, inference), len(body))
         request.on_gone = partial(self._batcher.cancel, ticket)
         self._batcher.submit(ticket)
 
