@@ -48,6 +48,29 @@ def test_a_trace_may_be_only_times(saved):
     )
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "2023-11-16 18:17:{s:02}.9799600,{n},7"),
+        ("A title\n\nmodel\ttime\tmax_tokens\n", "gpt-4 o\t2024-05-10T00:00:{s:02}.25+02:00\t{n}"),
+        ("time_ms,input_length\n", "{s}.500,{n}\n"),
+        ("timestamp\n", "17000000{s:02}000"),
+        ("", "{s}.{n}"),
+    ],
+)
+def test_a_long_plain_trace_is_read_in_one_pass_and_as_any_other_would_be(header, row):
+    text = header + "\n".join(row.format(n=n, s=n * 7 % 60) for n in range(500))
+    quick, usual = trace._plain_trace(text), trace._any_trace(text)
+    assert quick.times_s == pytest.approx(usual.times_s, abs=1e-6) and len(quick.times_s) == 500
+    assert (quick.prompt_tokens, quick.output_tokens) == (usual.prompt_tokens, usual.output_tokens)
+
+
+@pytest.mark.parametrize("last", ["soon,1", "5,", "5,1,1", "1700000000,1", "2023-13-01 00:00:00,1"])
+def test_a_fault_at_the_end_of_a_long_plain_trace_is_refused_with_its_row(saved, last):
+    with pytest.raises(BadInputError, match="row 502"):
+        read_trace(saved("time,output_tokens\n" + "1,2\n3,4\n" * 250 + last))
+
+
 def test_the_azure_trace_has_its_published_length_and_rate():
     read = read_trace(str(shared_path("data/azure-llm-2023/AzureLLMInferenceTrace_code.csv")))
     assert (len(read.times_s), round(read.times_s[-1]), read.prompt_tokens[0]) == (8819, 3436, 4808)

@@ -1,10 +1,13 @@
 """A table of when requests arrived, and optionally how many tokens each had."""
 
 import re
+from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 
+import numpy as np
 from msgspec import Struct
 
 from wattshed.config.notation import Notation, may_be_a_day
@@ -30,6 +33,15 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+")
 _FRACTION = re.compile(r"(?<=:\d\d:\d\d)[.,](\d+)")
 # No Unix time in seconds is as large, so such a number is in a finer unit.
 _LATEST_UNIX_S = 1e11
+_SHORTEST_S = 1e-6
+
+_PLAIN_TIME = (
+    r"(?:(?P<date>\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|[-+]\d\d:\d\d)?)"
+    r"|(?P<number>\d{1,20}(?:\.\d{1,20})?))"
+)
+_PLAIN_CELL = r"[-+\w.:/ ]{0,1000}"
+# More lines than the search for a header reads, so that the top of a file gives the same one.
+_TOP_CHARACTERS, _FEWEST_TOP_LINES = 1 << 16, 200
 
 
 class Trace(Struct, frozen=True):
@@ -48,26 +60,77 @@ def read_trace(path: str) -> Trace:
     with located(path):
         if text.rstrip().count("\n") > MAX_ROWS:
             raise BadInputError(f"it has more than the limit of {MAX_ROWS:,} rows.")
-        sheet = _sheet_in(lines_of(text))
-        time, prompt, output = (_column(sheet.header, each) for each in (_TIME, _PROMPT, _OUTPUT))
-        rows = [row for row in sheet.rows if not _COMMENT.match(row.at(0))]
-        _check_widths(sheet.header, rows)
-        notation = Notation(rows, (time, prompt, output), sheet.delimiter)
-        times_s = _times(rows, sheet.header, time, notation)
-        order = sorted(range(len(rows)), key=times_s.__getitem__)
-        if len(rows) < 2 or times_s[order[-1]] - times_s[order[0]] < 1e-6:
-            raise BadInputError("a trace needs at least two requests at different times.")
-        if times_s[order[-1]] - times_s[order[0]] > MAX_DURATION_S:
-            raise BadInputError(
-                f"{rows[order[0]].place} and {rows[order[-1]].place} are over 10 years apart."
-            )
+        return _plain_trace(text) or _any_trace(text)
 
-        def counts(column: int | None) -> list[int] | None:
-            return None if column is None else [_tokens(rows[n], column, notation) for n in order]
 
-        return Trace(
-            [times_s[n] - times_s[order[0]] for n in order], counts(prompt), counts(output)
-        )
+def _any_trace(text: str) -> Trace:
+    sheet = _sheet_in(lines_of(text))
+    time, prompt, output = (_column(sheet.header, each) for each in (_TIME, _PROMPT, _OUTPUT))
+    rows = [row for row in sheet.rows if not _COMMENT.match(row.at(0))]
+    _check_widths(sheet.header, rows)
+    notation = Notation(rows, (time, prompt, output), sheet.delimiter)
+    times_s = _times(rows, sheet.header, time, notation)
+    if len(rows) < 2 or max(times_s) - min(times_s) < _SHORTEST_S:
+        raise BadInputError("a trace needs at least two requests at different times.")
+    if max(times_s) - min(times_s) > MAX_DURATION_S:
+        first, last = (rows[times_s.index(end(times_s))] for end in (min, max))
+        raise BadInputError(f"{first.place} and {last.place} are over 10 years apart.")
+
+    def counts(column: int | None) -> list[int] | None:
+        return None if column is None else [_tokens(row, column, notation) for row in rows]
+
+    return _in_order(times_s, counts(prompt), counts(output))
+
+
+def _plain_trace(text: str) -> Trace | None:
+    """Long traces come from programs, and are read in one pass. None at anything less plain."""
+    if '"' in text:
+        return None
+    top = lines_of(text[:_TOP_CHARACTERS])[:-1]
+    if len(top) < _FEWEST_TOP_LINES:
+        return None
+    sheet = _sheet_in(top)
+    header, width = sheet.header, len(sheet.header.cells)
+    time, prompt, output = (_column(header, each) for each in (_TIME, _PROMPT, _OUTPUT))
+    if width > 1 and sheet.delimiter not in (",", "\t"):
+        return None
+    cells = {time: _PLAIN_TIME, prompt: r"(?P<prompt>\d{1,6})", output: r"(?P<output>\d{1,6})"}
+    line = sheet.delimiter.join(cells.get(column, _PLAIN_CELL) for column in range(width))
+    next_row = re.compile(rf"{line}(?:\n+|\Z)", re.ASCII).match
+    unit_s, times_s, prompts, outputs = _unit_s(header, time), array("d"), array("l"), array("l")
+    at = 0
+    for _ in range(header.number):
+        at = text.index("\n", at) + 1
+    try:
+        while row := next_row(text, at):
+            if (date := row["date"]) is not None:
+                times_s.append(datetime.fromisoformat(date).timestamp())
+            else:
+                times_s.append(_seconds(float(row["number"]), unit_s))
+            if prompt is not None:
+                prompts.append(int(row["prompt"]))
+            if output is not None:
+                outputs.append(int(row["output"]))
+            at = row.end()
+    except (ValueError, OverflowError):
+        return None
+    if at < len(text) or not times_s:
+        return None
+    if not _SHORTEST_S <= max(times_s) - min(times_s) <= MAX_DURATION_S:
+        return None
+    return _in_order(times_s, prompts or None, outputs or None)
+
+
+def _in_order(
+    times_s: Sequence[float], prompts: Sequence[int] | None, outputs: Sequence[int] | None
+) -> Trace:
+    order = np.argsort(times_s, kind="stable")
+    prompt_tokens, output_tokens = (
+        None if counts is None else np.asarray(counts)[order].tolist()
+        for counts in (prompts, outputs)
+    )
+    rising_s = np.asarray(times_s)[order]
+    return Trace((rising_s - rising_s[0]).tolist(), prompt_tokens, output_tokens)
 
 
 def _sheet_in(lines: list[str]) -> Sheet:
@@ -105,9 +168,19 @@ def _check_widths(header: Row, rows: list[Row]) -> None:
             raise BadInputError(f"{row.place} has more cells than the header's {width}.")
 
 
-def _times(rows: list[Row], header: Row, column: int | None, notation: Notation) -> list[float]:
+def _unit_s(header: Row, column: int | None) -> float | None:
     named = _TIME.fullmatch(key_of(header.at(column)))
-    unit_s = _UNIT_S.get(named[1], 1.0) if named and named[1] else None
+    return _UNIT_S.get(named[1], 1.0) if named and named[1] else None
+
+
+def _seconds(number: float, unit_s: float | None) -> float:
+    while unit_s is None and number > _LATEST_UNIX_S:
+        number /= 1000
+    return number * (unit_s or 1.0)
+
+
+def _times(rows: list[Row], header: Row, column: int | None, notation: Notation) -> list[float]:
+    unit_s = _unit_s(header, column)
     times_s = []
     for row in rows:
         try:
@@ -128,9 +201,7 @@ def _time(cell: str, unit_s: float | None, notation: Notation) -> float:
         with suppress(ValueError, OverflowError):
             return datetime.fromisoformat(cell).timestamp()
     if ":" not in cell and (number := notation.number(cell)) is not None:
-        while unit_s is None and number > _LATEST_UNIX_S:
-            number /= 1000
-        return number * (unit_s or 1.0)
+        return _seconds(number, unit_s)
     whole, fraction_s = cell, 0.0
     if fraction := _FRACTION.search(cell):
         whole, fraction_s = (
