@@ -9,7 +9,7 @@ from wattshed.report import pacing
 from wattshed.report.board import job_place, power_of
 from wattshed.report.feed import LOG_BYTES, Feed
 from wattshed.report.pacing import Paced
-from wattshed.report.top_screen import Screen
+from wattshed.report.top.screen import Screen
 
 PATIENT_S = 90
 

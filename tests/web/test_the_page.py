@@ -7,8 +7,8 @@ import pytest
 from tests.browser import Tab
 from tests.made_up_lab import Lab
 from tests.standin.waiting import eventually
+from wattshed.web.routes import Routes
 from wattshed.web.server import Server
-from wattshed.web.site import Site
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*looks impossible")
 
@@ -88,7 +88,7 @@ def test_a_live_queue_is_shown_and_a_hostile_name_stays_text(nvml, queue, start_
 
 def test_a_hundred_nodes_and_ten_thousand_jobs_stay_readable(tab):
     lab = Lab()
-    with Server(0, Site(lab.feed, lab.history), "token") as server:
+    with Server(0, Routes(lab.feed, lab.history), "token") as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             tab.open(server.url)

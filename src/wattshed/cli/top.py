@@ -43,8 +43,8 @@ def _top(arguments: argparse.Namespace) -> int:
     import msgspec
     from rich.console import Console
 
-    from wattshed.report.terminal import Terminal, encoded
-    from wattshed.report.top_screen import Screen, still
+    from wattshed.report.top.screen import Screen, still
+    from wattshed.report.top.terminal import Terminal, encoded
 
     connect().ask("status")
     feed = Onlooker().feed()

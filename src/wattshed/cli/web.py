@@ -16,8 +16,8 @@ from wattshed.model.text import quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from wattshed.web.routes import Routes
     from wattshed.web.server import Server
-    from wattshed.web.site import Site
 
 _USUAL_PORT = 9288
 
@@ -42,7 +42,7 @@ def _web(arguments: argparse.Namespace) -> int:
     import msgspec
 
     from wattshed.model.history import History
-    from wattshed.web.site import Site
+    from wattshed.web.routes import Routes
     from wattshed.web.token_file import kept_token, token_path
 
     def history(since_s: float, until_s: float | None) -> History:
@@ -50,9 +50,9 @@ def _web(arguments: argparse.Namespace) -> int:
         return msgspec.json.decode(answer, type=History)
 
     connection, path = Onlooker(), token_path()
-    site = Site(connection.feed(), history)
+    routes = Routes(connection.feed(), history)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-    with _listening(arguments.port, site, kept_token(path)) as server:
+    with _listening(arguments.port, routes, kept_token(path)) as server:
         print(server.url, flush=True)
         note(f"Metrics are at /metrics, with the same token. It is kept in {path}")
         try:
@@ -63,14 +63,14 @@ def _web(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _listening(port: int | None, site: Site, token: str) -> Server:
+def _listening(port: int | None, routes: Routes, token: str) -> Server:
     from wattshed.web.server import Server
 
     try:
-        return Server(_USUAL_PORT if port is None else port, site, token)
+        return Server(_USUAL_PORT if port is None else port, routes, token)
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
-            return Server(0, site, token)
+            return Server(0, routes, token)
         raise WattshedError(
             f"cannot listen on port {port or _USUAL_PORT}: {error.strerror}. Give another --port."
         ) from None

@@ -6,7 +6,6 @@ A connection carries one request. The reply is a line with a header and then, un
 
 import asyncio
 import os
-import pwd
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ import msgspec
 from wattshed.config.home import MAX_REQUEST_BYTES, Home
 from wattshed.daemon.call import Caller
 from wattshed.host import sockets
+from wattshed.host.identity import user_name
 from wattshed.model.errors import BadInputError, WattshedError
 
 # From a caller, a request, and something that ends when the caller hangs up, to the whole reply.
@@ -91,10 +91,3 @@ def reply(answer: object, warnings: Sequence[str] = (), notes: Sequence[str] = (
 
 def failure(error: WattshedError) -> bytes:
     return msgspec.json.encode({"error": str(error), "status": error.exit_status}) + b"\n"
-
-
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

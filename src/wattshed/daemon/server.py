@@ -14,10 +14,11 @@ from wattshed.daemon import changes, nodes, outlook, queries, requests
 from wattshed.daemon.call import Call, Caller
 from wattshed.daemon.doctor import doctor
 from wattshed.daemon.engine import Engine
-from wattshed.daemon.listener import failure, reply, unless_gone, user_name
+from wattshed.daemon.listener import failure, reply, unless_gone
 from wattshed.daemon.submission import submit
 from wattshed.daemon.upkeep import Upkeep
 from wattshed.daemon.waiting import Waiters
+from wattshed.host.identity import user_name
 from wattshed.model.errors import BadInputError, WattshedError
 
 logger = logging.getLogger(__name__)

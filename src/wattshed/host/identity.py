@@ -34,6 +34,13 @@ class Identity(NamedTuple):
     groups: tuple[int, ...]
 
 
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
 def identity_of(name: str, uid: int) -> Identity:
     """The user as this machine knows them, if it knows that name by that id. Never root."""
     try:

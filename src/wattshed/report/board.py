@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from wattshed.model.deadlines import from_iso
 from wattshed.model.energy import known_sum
-from wattshed.report.jobs import format_sharing
+from wattshed.report.jobs import format_sharing, join_labels
 
 View = Mapping[str, Any]
 
@@ -79,12 +79,7 @@ def by_node(devices: Iterable[View]) -> dict[str, list[View]]:
 
 
 def job_place(job: View) -> str:
-    """Its devices, naming each node once: "alder/gpu0,gpu1 birch/gpu0"."""
-    parts = (label.rpartition("/") for label in job["device_labels"])
-    return " ".join(
-        node + ",".join(label for _, _, label in own)
-        for node, own in groupby(parts, key=lambda part: part[0] + part[1])
-    )
+    return join_labels(job["device_labels"])
 
 
 def job_note(job: View) -> str:

@@ -1,7 +1,6 @@
 """What a live view asks the daemon, and how often. Nothing is asked while nobody looks."""
 
 import os
-import pwd
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -9,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from wattshed.host.identity import user_name
 from wattshed.model.deadlines import from_iso, iso_time
 from wattshed.model.text import printable
 from wattshed.report.board import WAITING, Board, View, board_of
@@ -27,7 +27,7 @@ class Feed:
     """`ask` puts a request to the daemon. `tail` gives up to so many bytes of a job's log."""
 
     def __init__(self, ask: Callable[..., Any], tail: Callable[[int, int], bytes]) -> None:
-        self.user = _own_name()
+        self.user = user_name(os.geteuid())
         self._ask = ask
         self._tail = tail
         self._board = Paced(self._read_board, _BOARD_EVERY_S)
@@ -83,10 +83,3 @@ class Feed:
         if len(data) >= LOG_BYTES and len(lines) > 1:
             del lines[0]  # It was cut somewhere in its middle.
         return [printable(line.removesuffix("\r").expandtabs()) for line in lines]
-
-
-def _own_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return str(os.geteuid())

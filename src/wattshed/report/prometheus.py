@@ -1,6 +1,6 @@
 """Prometheus's text format.
 
-jobs = Family("wattshed_jobs", "gauge", "Jobs in each state.")
+jobs = Metric("wattshed_jobs", "gauge", "Jobs in each state.")
 jobs.add(3, state="running")
 body = render([jobs])
 """
@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Kind = Literal["counter", "gauge", "histogram"]
 
 
 class Histogram:
@@ -26,17 +28,15 @@ class Histogram:
         self.total += value
 
 
-class Family:
+class Metric:
     """One metric, with a sample for each set of labels. A counter's name ends in `_total`."""
 
-    def __init__(
-        self, name: str, kind: Literal["counter", "gauge", "histogram"], meaning: str
-    ) -> None:
+    def __init__(self, name: str, kind: Kind, meaning: str) -> None:
         self.name = name
         meaning = meaning.replace("\\", "\\\\").replace("\n", "\\n")
         self.lines = [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"]
 
-    def add(self, value: float | Histogram | None, /, **labels: object) -> "Family":
+    def add(self, value: float | Histogram | None, /, **labels: object) -> "Metric":
         """Add a sample. An unknown value is left out, since Prometheus has no null."""
         if isinstance(value, Histogram):
             count = 0
@@ -55,8 +55,8 @@ class Family:
         self.lines.append(f"{self.name}{suffix}{braces} {_number(value)}")
 
 
-def render(families: Iterable[Family]) -> bytes:
-    text = "".join(f"{line}\n" for family in families for line in family.lines)
+def render(metrics: Iterable[Metric]) -> bytes:
+    text = "".join(f"{line}\n" for metric in metrics for line in metric.lines)
     return text.encode(errors="replace")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from wattshed.model.device import CPU_TYPE
 from wattshed.report.board import STARTED, Board, View
-from wattshed.report.prometheus import Family, render
+from wattshed.report.prometheus import Metric, render
 
 _DEVICE_STATES = ("free", "busy", "drained", "outsider", "quarantined", "unreachable")
 _DEVICE_LABELS = {"node": "node", "device": "label", "type": "type", "id": "id"}
@@ -25,35 +25,35 @@ def metrics_of(board: Board | None) -> bytes:
     return render([up, *_of_the_queue(board), *_of_devices(board), *_of_users_and_jobs(board)])
 
 
-def _gauge(name: str, meaning: str) -> Family:
-    return Family(f"wattshed_{name}", "gauge", meaning)
+def _gauge(name: str, meaning: str) -> Metric:
+    return Metric(f"wattshed_{name}", "gauge", meaning)
 
 
-def _of_the_queue(board: Board) -> Iterator[Family]:
+def _of_the_queue(board: Board) -> Iterator[Metric]:
     yield _gauge("jobs_running", "Jobs that hold devices.").add(board.jobs_running)
     yield _gauge("jobs_waiting", "Jobs that are queued or held.").add(board.jobs_waiting)
     at_risk = _gauge("deadlines_at_risk", "Unfinished jobs that are late, or are expected to be.")
     yield at_risk.add(len(board.at_risk))
 
 
-def _of_devices(board: Board) -> Iterator[Family]:
+def _of_devices(board: Board) -> Iterator[Metric]:
     for key, name, meaning in _DEVICE_GAUGES:
-        family = _gauge(f"device_{name}", meaning)
+        metric = _gauge(f"device_{name}", meaning)
         for device in board.devices:
-            family.add(device[key], **_labels(device))
-        yield family
-    family = _gauge("device_state", "1 for the state that the device is in, and 0 for the others.")
+            metric.add(device[key], **_labels(device))
+        yield metric
+    metric = _gauge("device_state", "1 for the state that the device is in, and 0 for the others.")
     for device in board.devices:
         for state in dict.fromkeys([*_DEVICE_STATES, device["state"]]):
-            family.add(int(state == device["state"]), **_labels(device), state=state)
-    yield family
+            metric.add(int(state == device["state"]), **_labels(device), state=state)
+    yield metric
 
 
 def _labels(device: View) -> dict[str, str]:
     return {label: device[key] for label, key in _DEVICE_LABELS.items()}
 
 
-def _of_users_and_jobs(board: Board) -> Iterator[Family]:
+def _of_users_and_jobs(board: Board) -> Iterator[Metric]:
     started = {job["id"]: job for job in board.jobs if job["state"] in STARTED}
     gpus, powers_w = defaultdict[str, float](float), defaultdict[str, float](float)
     for device in (each for each in board.devices if each["type"] != CPU_TYPE):
@@ -61,13 +61,13 @@ def _of_users_and_jobs(board: Board) -> Iterator[Family]:
             gpus[user] += 1 / len(device["jobs"])
             if device["power_w"] is not None:
                 powers_w[user] += device["power_w"] / len(device["jobs"])
-    for family, values in (
+    for metric, values in (
         (_gauge("user_gpus", "GPUs that the user's jobs hold. A shared one is split."), gpus),
         (_gauge("user_power_watts", "What the GPUs that the user's jobs hold draw."), powers_w),
     ):
         for user, value in values.items():
-            family.add(value, user=user)
-        yield family
+            metric.add(value, user=user)
+        yield metric
     progress = _gauge("job_progress_ratio", "How far a running job is, from 0 to 1.")
     for job in started.values():
         # Prometheus keeps the label `job` for itself.

@@ -14,7 +14,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 from urllib.parse import parse_qsl
 
-from wattshed.web.site import Reply, Site, refusal
+from wattshed.web.routes import Reply, Routes, refusal
 
 HOST = "127.0.0.1"
 
@@ -40,9 +40,9 @@ class Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = _MOST_CONNECTIONS
 
-    def __init__(self, port: int, site: Site, token: str) -> None:
+    def __init__(self, port: int, routes: Routes, token: str) -> None:
         super().__init__((HOST, port), _Handler)
-        self.site = site
+        self.routes = routes
         self.token = token
         self._places = threading.Semaphore(_MOST_CONNECTIONS)
 
@@ -75,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers = _HEADERS | _HEADERS_BY_STATUS.get(status, {})
         if len(body) >= _GZIP_FROM_BYTES and "gzip" in self.headers.get("Accept-Encoding", ""):
             body, headers["Content-Encoding"] = gzip.compress(body, 1), "gzip"
-        headers["Content-Security-Policy"] = self.server.site.document.policy
+        headers["Content-Security-Policy"] = self.server.routes.document.policy
         headers |= {"Content-Type": content_type, "Content-Length": str(len(body))}
         self.send_response(status)
         for name, value in headers.items():
@@ -104,4 +104,4 @@ class _Handler(BaseHTTPRequestHandler):
             return refusal(HTTPStatus.UNAUTHORIZED, message)
         if self.command not in ("GET", "HEAD"):
             return refusal(HTTPStatus.METHOD_NOT_ALLOWED, "This server changes nothing.")
-        return self.server.site.answer(path, query)
+        return self.server.routes.answer(path, query)

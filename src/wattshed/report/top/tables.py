@@ -11,8 +11,8 @@ from wattshed.model.text import counted
 from wattshed.model.type_names import short_type
 from wattshed.model.units import format_duration, format_power
 from wattshed.report.board import STARTED, Board, Risk, View, by_node, job_note, job_place, power_of
-from wattshed.report.columns import Cell, Column, fit, styled
 from wattshed.report.jobs import format_progress, format_when, marked_energy
+from wattshed.report.top.columns import Cell, Column, fit, styled
 
 _STYLES = {
     **dict.fromkeys(("running", "busy"), "cyan"),

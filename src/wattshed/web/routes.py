@@ -42,7 +42,7 @@ def refusal(status: HTTPStatus, message: str) -> Reply:
     return Reply(f"{message}\n".encode(), "text/plain; charset=utf-8", status)
 
 
-class Site:
+class Routes:
     def __init__(self, feed: Feed, history: Callable[[float, float | None], History]) -> None:
         self.document = Document()
         self._feed = feed

@@ -1,9 +1,8 @@
 """Progress while a file of jobs runs: bars on a terminal, and plain lines anywhere else."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -14,9 +13,9 @@ from rich.text import Text
 from wattshed.model.deadlines import format_near, from_iso
 from wattshed.model.text import printable
 from wattshed.model.units import format_duration
+from wattshed.report.board import View
 from wattshed.report.jobs import format_progress, marked_energy, totals_line
 
-View = Mapping[str, Any]
 Show = Callable[[Sequence[View]], None]
 
 _LINE_EVERY_S = 5.0
@@ -31,10 +30,10 @@ def live_progress() -> Iterator[Show]:
         yield _Lines(console).show
         return
     with Live(console=console, transient=True, auto_refresh=False) as live:
-        yield lambda jobs: live.update(_board(jobs, console.height - 4), refresh=True)
+        yield lambda jobs: live.update(_bars(jobs, console.height - 4), refresh=True)
 
 
-def _board(jobs: Sequence[View], rows: int) -> Group:
+def _bars(jobs: Sequence[View], rows: int) -> Group:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in ("ID", "NAME", "STATE", "DEVICE", "", "DONE", "TIME", "ENDS", "ENERGY"):
         table.add_column(heading, no_wrap=True, max_width=28)

@@ -7,11 +7,11 @@ from rich.text import Text
 
 from wattshed.model.deadlines import from_iso
 from wattshed.model.text import counted
-from wattshed.report import top_tables
 from wattshed.report.board import Board, View, by_node, job_note, job_place
-from wattshed.report.columns import styled
 from wattshed.report.feed import Feed
 from wattshed.report.jobs import format_progress, format_when
+from wattshed.report.top import tables
+from wattshed.report.top.columns import styled
 
 Page = Literal["jobs", "devices", "log"]
 
@@ -56,7 +56,7 @@ class Screen:
         board, fault = self._feed.board(mine=self._mine)
         lines = [_title(board, fault, width)]
         if board is not None:
-            lines += [top_tables.totals(board), *top_tables.alarms(board), Text()]
+            lines += [tables.totals(board), *tables.alarms(board), Text()]
             draw = {"jobs": self._overview, "devices": self._devices, "log": self._log}[self._page]
             lines += draw(board, width, height - len(lines) - 1)
         keys = _HELP[self._page].format(whose="everyone's" if self._mine else "mine")
@@ -91,7 +91,7 @@ class Screen:
         first = 0 if row is None else min(max(self._first_job, row - room + 1), row)
         self._first_job = first = _within(first, len(self._ids) - room + 1)
         shown = jobs[first : first + room]
-        lines = top_tables.job_table(board, shown, width)
+        lines = tables.job_table(board, shown, width)
         if row is not None:
             lines[row - first + 1].stylize("reverse")
             return [*lines, _about(jobs[row], from_iso(board.at))]
@@ -102,7 +102,7 @@ class Screen:
         self._room = room = max(height - 2, 1)
         count = len(board.devices)
         self._first_device = first = _within(self._first_device, count - room + 1)
-        lines = top_tables.device_table(board.devices[first : first + room], board.jobs, width)
+        lines = tables.device_table(board.devices[first : first + room], board.jobs, width)
         place = styled(f"{first + 1:,} to {first + room:,} of {count:,}", "dim")
         return lines + [place] * (count > room)
 
@@ -131,9 +131,9 @@ class Screen:
 
 def still(board: Board, width: int) -> list[Text]:
     """All of the board, once, for where there is no terminal to draw on."""
-    lines = [top_tables.totals(board), *top_tables.alarms(board), Text()]
-    lines += [*top_tables.device_table(board.devices, board.jobs, width), Text()]
-    lines += top_tables.job_table(board, board.jobs, width) if board.jobs else [Text("No jobs.")]
+    lines = [tables.totals(board), *tables.alarms(board), Text()]
+    lines += [*tables.device_table(board.devices, board.jobs, width), Text()]
+    lines += tables.job_table(board, board.jobs, width) if board.jobs else [Text("No jobs.")]
     if board.unlisted:
         lines.append(Text(f"... and {counted(board.unlisted, 'more waiting job')}"))
     return cut(lines, width)
@@ -159,16 +159,16 @@ def _title(board: Board | None, fault: str | None, width: int) -> Text:
 def _equipment(board: Board, width: int, height: int) -> list[Text]:
     """A row for each device where they fit, and otherwise for each node, the troubled first."""
     if len(board.devices) < height:
-        return top_tables.device_table(board.devices, board.jobs, width)
+        return tables.device_table(board.devices, board.jobs, width)
     nodes = by_node(board.devices)
     if len(nodes) < height:
-        return top_tables.node_table(nodes, width)
+        return tables.node_table(nodes, width)
     ranked = sorted(
         nodes, key=lambda node: all(d["state"] in ("busy", "free") for d in nodes[node])
     )
     shown = {node: nodes[node] for node in ranked[: height - 2]}
     more = styled(f"... and {counted(len(nodes) - len(shown), 'more node')}", "dim")
-    return [*top_tables.node_table(shown, width), more]
+    return [*tables.node_table(shown, width), more]
 
 
 def _about(job: View, now_s: float) -> Text:
