@@ -1,5 +1,9 @@
 """Choosing the reader, and taking its trace to a workload."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from wattshed.config.sheet import find_sheet, lines_of
 from wattshed.config.text_files import read_text
 from wattshed.model.errors import BadInputError, located
@@ -37,7 +41,7 @@ def read_workload(
     if source.lower().endswith(_WORKBOOKS):
         raise BadInputError(f"{source} is a workbook. Save its sheet as CSV.")
     text = None if source == HISTORY else read_text(source, _MAX_BYTES)
-    with located(source):
+    with located(source), _uncollected():
         trace = read_history(period) if text is None else _read_file(text, order, period)
         if period != Period() and not trace.recorded:
             raise BadInputError("--since and --until apply only to history and to sacct exports.")
@@ -47,6 +51,18 @@ def read_workload(
             fill_in(trace)
         check_fit(trace)
     return trace.workload(), [*trace.assumptions, *remarks_on_gaps(trace)]
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Reading makes millions of objects and no garbage, so collections would only walk them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read_file(text: str, order: ClusterOrder, period: Period) -> Trace:
