@@ -58,7 +58,7 @@ def test_it_says_what_lies_outside_its_measurements():
     assert outside(plain_cnn(), "A100 PCIe 40GB", 256) == ""
     assert "No whole model was measured on this GPU" in outside(plain_cnn(), "B200", 256)
     assert "No single-precision training" in outside(plain_cnn(), "H100", 256, train=True)
-    assert "The batches measured" in outside(plain_cnn(), "RTX 4090", 10**5, precision="amp")
+    assert "only at batches of" in outside(plain_cnn(), "RTX 4090", 10**5, precision="amp")
     assert "largest model measured" in outside(square(2**17), "A100", 256, str(2**17))
     assert "sorts of operator" in outside(nn.ConvTranspose3d(8, 8, 3), "A100", 256, "8x9x9x9")
 

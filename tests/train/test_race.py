@@ -8,7 +8,7 @@ from wattshed.train import Race, race
 from wattshed.train.fitting import Evaluation
 from wattshed.train.standings import Trial
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for the sensors")
+pytestmark = pytest.mark.filterwarnings("error:.*too short for the sensors")
 INPUTS, LABELS = batches(1, size=400)[0]
 
 
@@ -76,3 +76,8 @@ def test_the_page_plots_time_and_joules_and_labels_an_estimate(tmp_path):
     assert str(result).splitlines()[-1] == verdict
     assert "Score against time" in page
     assert "joules, estimated" in page
+
+
+def test_a_race_that_was_over_at_once_says_so():
+    result = Race(0.9, False, [Trial("quick", "reached", 0.002, 0.1, {}, "loop", [])])
+    assert "quick, in 2ms. That is too short" in str(result)

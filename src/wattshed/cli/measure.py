@@ -9,6 +9,7 @@ from wattshed.model.units import parse_duration
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "wattshed measure [options] [--] COMMAND..."
     add_device_option(parser, "count", "those visible")
     parser.add_argument(
         "--idle",

@@ -70,6 +70,7 @@ def _run_setup(arguments: argparse.Namespace) -> int:
 
 
 def _sweep(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "wattshed power sweep [options] [-- COMMAND...]"
     knobs = parser.add_argument_group(
         "knobs", 'Each takes a list with commas, or "auto". Every combination is run.'
     )

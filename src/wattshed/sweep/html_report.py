@@ -30,7 +30,7 @@ def render_report(results: Results) -> str:
     sweep = results.sweep
     unit = "run of the command" if sweep.command else "call of a kernel"
     parts: list[str] = [
-        page.paragraph(f"Of {subject_of(sweep)}."),
+        page.paragraph(f"Measured: {subject_of(sweep)}."),
         page.paragraph(
             f"Figures are for one {unit}. Bars and margins are 95% confidence intervals."
             + _sources(results.points),

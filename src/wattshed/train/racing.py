@@ -3,6 +3,7 @@
 import copy
 import math
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -112,7 +113,10 @@ def race(
 
     def run(entry: _Entry) -> Trial:
         trainer = entrant(entry)
-        with measure() as used:
+        gpus = [] if trainer.device.type == "cpu" else None
+        with warnings.catch_warnings(), measure(devices=gpus) as used:
+            # The verdict says so once, for the whole race.
+            warnings.filterwarnings("ignore", "wattshed.measure: .* too short")
             result = fit(trainer, entry.batch_factor, time_limit_s)
         return _trial(entry.name, trainer.engine, result, used)
 

@@ -16,6 +16,7 @@ Outcome = Literal["reached", "out of time", "diverged"]
 
 _HEADER = ("trial", "time", "energy", "last score", "outcome", "engine")
 _RIGHT = _HEADER[1:4]
+_SHORTEST_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Trial:
     evaluations: list[Evaluation]
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.outcome} after {format_duration(self.seconds)}"
+        return f"{self.name}: {self.outcome} after {_time(self)}"
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,9 @@ class Race:
     def _verdict(self) -> str:
         if self.winner is None:
             return f"No trial reached {self.target:g}. Allow more time, or set an easier target."
-        seconds = format_duration(self.winner.seconds)
-        verdict = f"Fastest to {self.target:g}: {self.winner.name}, in {seconds}."
+        verdict = f"Fastest to {self.target:g}: {self.winner.name}, in {_time(self.winner)}."
+        if self.winner.seconds < _SHORTEST_S:
+            return f"{verdict} That is too short to compare or to meter. Set a harder target."
         metered = [trial for trial in self._finishers() if trial.energy_j is not None]
         if not metered:
             return f"{verdict} Energy could not be read here."
@@ -86,7 +88,7 @@ class Race:
         return [
             [
                 trial.name,
-                format_duration(trial.seconds),
+                _time(trial),
                 _energy(trial),
                 f"{trial.evaluations[-1].score:.4g}" if trial.evaluations else UNKNOWN,
                 trial.outcome,
@@ -116,6 +118,10 @@ class Race:
                 drawing.axes[1].set(title="Energy to the target", xlabel=unit)
                 drawing.axes[1].invert_yaxis()
         return drawing.html("Each trial stops at its first score that reaches the target.")
+
+
+def _time(trial: Trial) -> str:
+    return f"{trial.seconds * 1000:.0f}ms" if trial.seconds < 1 else format_duration(trial.seconds)
 
 
 def _is_estimate(trial: Trial) -> bool:
