@@ -25,7 +25,7 @@ from benchmarks.reference import machine
 from benchmarks.serving.subjects import BODY, load, serving
 from tests.serve.backend.models import write_model
 from wattshed.report.table import render_table
-from wattshed.serve.slo import format_latency
+from wattshed.serve.figures import format_latency
 
 PERCENTS = (50, 90, 99)
 SERVICE_MS, QUEUE_RATE, MODEL_RATE = 5, 120, 200
@@ -128,7 +128,7 @@ def main() -> None:
     queue = f"a queue of {SERVICE_MS} ms a request"
     rows = [[queue, str(QUEUE_RATE), "calculated", *map(format_latency, ideal_queue())]]
     with tempfile.TemporaryDirectory() as folder:
-        backend = "wattshed.serve.backend", deep_model(folder), "--listen", "127.0.0.1:0"
+        backend = "wattshed", "serve", deep_model(folder), "--listen", "127.0.0.1:0"
         for name, rate, command in (
             (queue, QUEUE_RATE, ("benchmarks.serving.subjects", str(SERVICE_MS))),
             ("the ONNX back end", MODEL_RATE, backend),

@@ -27,7 +27,7 @@ from benchmarks.serving.subjects import BODY, load, on_core, serving
 from tests.serve.backend.models import perceptron
 from wattshed.report.table import render_table
 from wattshed.serve.backend.model import OnnxModel
-from wattshed.serve.load.processors import family_of
+from wattshed.serve.load.processors import tree_cpu_s
 
 SECONDS, ROUNDS = 2, 5
 HEAD = b"POST /v2/models/m/infer HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\n"
@@ -87,11 +87,11 @@ def in_turn(url: str, pid: int, request: bytes) -> list[str]:
     costs_s, trips_s = [], []
     with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as connection:
         for _ in range(ROUNDS):
-            before_s, count = sum(family_of([pid]).values()), len(trips_s)
+            before_s, count = sum(tree_cpu_s([pid]).values()), len(trips_s)
             until_s = time.monotonic() + SECONDS
             while time.monotonic() < until_s:
                 trips_s.append(exchange(connection, request))
-            costs_s.append((sum(family_of([pid]).values()) - before_s) / (len(trips_s) - count))
+            costs_s.append((sum(tree_cpu_s([pid]).values()) - before_s) / (len(trips_s) - count))
     os.sched_setaffinity(0, cores)
     return [microseconds(median(costs_s)), microseconds(median(trips_s))]
 
@@ -157,7 +157,7 @@ def main() -> None:
         Path(folder, "body.json").write_bytes(BODY)
         rows = [["the model alone, in turn", alone(path, 0), "-"]]
         rows += [[f"the model alone, {r:,} a second", alone(path, 1 / r), "-"] for r in (200, 1000)]
-        with serving("wattshed.serve.backend", path, "--listen", "127.0.0.1:0") as (url, pid):
+        with serving("wattshed", "serve", path, "--listen", "127.0.0.1:0") as (url, pid):
             rows.append(["JSON, in turn", *in_turn(url, pid, AS_JSON)])
             rows.append(["binary, in turn", *in_turn(url, pid, AS_BINARY)])
             rows += [[f"JSON, {r:,} a second", *poisson(url, r, folder)] for r in (200, 1000, 5000)]

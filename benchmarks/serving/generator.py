@@ -10,7 +10,7 @@ import argparse
 from benchmarks.reference import machine
 from benchmarks.serving.subjects import load, serving
 from wattshed.report.table import render_table
-from wattshed.serve.slo import format_latency
+from wattshed.serve.figures import format_latency
 
 CASES = {
     "1,000 a second": ["--rate", "1000"],

@@ -8,15 +8,14 @@ trace at its real pace, as a fluid, to see when it declines to stop replicas.
 """
 
 import argparse
-import csv
 import json
-from datetime import datetime
 from statistics import mean
 
 import numpy as np
 
 from benchmarks.reference import shared_path
 from benchmarks.serving.decode_model import Decoder, Measured, Replay
+from wattshed.serve.load.trace import read_trace
 from wattshed.serve.routing.router import Load, Router
 from wattshed.serve.routing.scaling import Scaler
 from wattshed.serve.slo import parse_slo
@@ -42,14 +41,9 @@ def h100_points() -> list[Measured]:
     )
 
 
-def read_trace(name: str) -> list[tuple[float, int]]:
-    with shared_path(f"data/azure-llm-2023/AzureLLMInferenceTrace_{name}.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    times = [datetime.fromisoformat(row["TIMESTAMP"]) for row in rows]
-    return sorted(
-        ((time - times[0]).total_seconds(), int(row["GeneratedTokens"]))
-        for time, row in zip(times, rows, strict=True)
-    )
+def azure_trace(name: str) -> list[tuple[float, int]]:
+    trace = read_trace(str(shared_path(f"data/azure-llm-2023/AzureLLMInferenceTrace_{name}.csv")))
+    return list(zip(trace.times_s, trace.output_tokens, strict=True))
 
 
 def compare(trace: list[tuple[float, int]], tokens_per_s: float, h100: Decoder, seeds: int) -> None:
@@ -110,7 +104,7 @@ def main() -> None:
     points = h100_points()
     capacity = max(point.tokens_per_s for point in points if point.itl_s[-1] <= ITL_S)
     print(f"Simulated, decode only: {REPLICAS} H100s of {capacity:,.0f} tokens a second, {SLO}.")
-    traces = {name: read_trace(name) for name in ("conv", "code")}
+    traces = {name: azure_trace(name) for name in ("conv", "code")}
     for name, trace in traces.items():
         print(f"{name} at {given.load:.0%} of capacity, spares warm, {given.seeds} seeds:")
         compare(

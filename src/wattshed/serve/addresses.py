@@ -1,4 +1,4 @@
-"""Hosts and ports, as people write them."""
+"""Hosts, ports and URLs, as people write them."""
 
 import ipaddress
 import re
@@ -17,7 +17,16 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Url(NamedTuple):
+    text: str  # with its scheme
+    scheme: str
+    address: Address
+    path: str
+
+
 DEFAULT_LISTEN = Address("127.0.0.1", 8000)
+
+_USUAL_PORTS = {"http": 80, "https": 443, "grpc": 8001}
 
 
 def parse_listen(value: object) -> Address:
@@ -30,22 +39,31 @@ def parse_listen(value: object) -> Address:
     return Address(host, int(match[2]))
 
 
-def parse_server(text: str) -> Address:
-    """Read a replica's URL."""
+def split_url(text: str) -> Url:
+    """Read a server's URL, once it is known to hold no password. With no scheme it is http."""
+    whole = text.strip() if "://" in text else f"http://{text.strip()}"
+    try:
+        parts = urlsplit(whole)
+        host = (parts.hostname or "").encode("idna").decode()
+        port = _USUAL_PORTS[parts.scheme] if parts.port is None else parts.port
+    except (ValueError, KeyError):
+        raise _no_address(text) from None
+    is_plain = whole.isprintable() and not (parts.query or parts.fragment)
+    if not (is_plain and port and _is_host(host)) or host.isdigit():
+        raise _no_address(text)
+    return Url(whole.rstrip("/"), parts.scheme, Address(host, port), parts.path.rstrip("/"))
+
+
+def parse_replica(text: str) -> Address:
     if "@" in text:
         raise BadInputError("a url cannot hold a password. Give the replica an api_key.")
-    wrong = BadInputError(f'{quoted(text)} is not a server\'s address. Try "http://HOST:PORT".')
-    try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
-        host, port = parts.hostname or "", parts.port
-    except ValueError:
-        raise wrong from None
-    if parts.scheme != "http":
-        raise BadInputError(f"replicas are reached by plain http, not {quoted(parts.scheme)}.")
+    url = split_url(text)
+    if url.scheme != "http":
+        raise BadInputError(f"replicas are reached by plain http, not {quoted(url.scheme)}.")
     # OpenAI's clients are given a base that ends in /v1, and people paste that.
-    if not _is_host(host) or port == 0 or parts.query or parts.path.strip("/") not in ("", "v1"):
-        raise wrong
-    return Address(host, port or 80)
+    if url.path.strip("/") not in ("", "v1"):
+        raise _no_address(text)
+    return url.address
 
 
 def is_loopback(host: str) -> bool:
@@ -53,6 +71,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _no_address(text: str) -> BadInputError:
+    return BadInputError(f'{quoted(text)} is not a server\'s address. Try "http://127.0.0.1:8000".')
 
 
 def _is_host(host: str) -> bool:

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import quoted
-from wattshed.model.units import UNKNOWN, format_duration, parse_duration
+from wattshed.model.units import parse_duration
+from wattshed.serve.figures import format_latency
 
 # To the end of the response; to the first token; from one token to the next.
 Metric = Literal["latency", "ttft", "itl"]
@@ -100,14 +101,6 @@ def percentile(ordered: Sequence[float], percent: float, endless: int = 0) -> fl
         return None
     rank = max(math.ceil(round(count * percent / 100, 6)), 1)
     return float(ordered[rank - 1]) if rank <= len(ordered) else math.inf
-
-
-def format_latency(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.2f} ms" if seconds < 0.001 else f"{seconds * 1000:.3g} ms"
-    return f"{seconds:.3g} s" if seconds < 100 else format_duration(seconds)
 
 
 def _parse_bound(term: str) -> Bound:

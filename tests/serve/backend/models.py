@@ -1,7 +1,6 @@
 """Small ONNX models, and a back end that serves one."""
 
 import subprocess
-import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,6 +8,7 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
+from tests.queue_driver import COMMAND
 from tests.standin.running import started
 
 _HEADER = '<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 3]>\n'
@@ -38,7 +38,7 @@ def perceptron(path, inputs=4, hidden=16):
 @contextmanager
 def backend(path, *options, **popen):
     """The URL of a back end that serves this file, and its process."""
-    command = [sys.executable, "-m", "wattshed.serve.backend", str(path), "--listen", "127.0.0.1:0"]
+    command = [*COMMAND, "serve", str(path), "--listen", "127.0.0.1:0"]
     with started([*command, *options], stdin=subprocess.DEVNULL, **popen) as child:
         url = child.stdout.readline().strip()
         assert url.startswith("http://127.0.0.1:")

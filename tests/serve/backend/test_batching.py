@@ -78,7 +78,27 @@ def test_what_waits_goes_in_together_by_shape_and_up_to_the_limit():
     asyncio.run(scenario())
 
 
-def test_cancelled_requests_are_dropped_and_the_batcher_goes_on():
+def test_a_quick_model_answers_at_once_after_a_lull_and_batches_what_follows(monkeypatch):
+    now = SimpleNamespace(s=0.0)
+    monkeypatch.setattr(batcher, "time", SimpleNamespace(perf_counter=lambda: now.s))
+
+    async def scenario():
+        queue = Batcher(proven(model := Gated()), max_batch=8)
+        model.gate.set()
+        await submit(queue, 0)[1]
+        now.s += 1
+        answers = [submit(queue, n)[1] for n in (1, 2, 3)]
+        assert [answer.done() for answer in answers] == [True, False, False]
+        await asyncio.gather(*answers)
+        assert model.batches == [[0], [1], [2, 3]]
+        queue.close()
+
+    asyncio.run(scenario())
+
+
+def test_cancelled_requests_are_dropped_and_the_batcher_goes_on(monkeypatch):
+    monkeypatch.setattr(batcher, "_QUICK_S", 0)  # A quick model leaves no time to cancel in.
+
     async def scenario():
         queue = Batcher(proven(model := Gated()), max_batch=8)
         running, unanswered = submit(queue, 0)

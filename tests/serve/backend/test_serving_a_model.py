@@ -3,7 +3,6 @@ import http.client
 import json
 import signal
 import subprocess
-import sys
 
 import numpy as np
 import onnxruntime
@@ -11,6 +10,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from tests.queue_driver import COMMAND
 from tests.serve.backend.models import backend, perceptron, write_model
 
 X = np.arange(8, dtype="f").reshape(2, 4) - 3
@@ -167,6 +167,7 @@ def test_a_wrong_route_says_what_there_is(url):
 
 def test_a_signal_ends_it_cleanly(path):
     with backend(path, stderr=subprocess.PIPE) as (url, child):
+        assert "net runs on cpu" in child.stderr.readline()
         assert call(url, "POST", INFER, body())[0] == 200
         child.send_signal(signal.SIGTERM)
         assert (child.wait(60), child.stderr.read()) == (0, "")
@@ -174,7 +175,7 @@ def test_a_signal_ends_it_cleanly(path):
 
 def test_a_file_that_is_no_model_is_refused_without_a_traceback(tmp_path):
     (tmp_path / "bad.onnx").write_text("version https://git-lfs.github.com/spec/v1")
-    command = [sys.executable, "-m", "wattshed.serve.backend", tmp_path / "bad.onnx"]
+    command = [*COMMAND, "serve", tmp_path / "bad.onnx"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert "bad.onnx is not a model" in done.stderr and "Traceback" not in done.stderr

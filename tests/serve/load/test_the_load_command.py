@@ -21,7 +21,8 @@ from tests.standin.nvml import A100
 from tests.standin.running import started, wattshed
 from tests.standin.waiting import eventually
 from wattshed.cli.main import main
-from wattshed.serve.load.result import read_result, replica_curve
+from wattshed.serve.load.curve import replica_curve
+from wattshed.serve.load.result import read_result
 
 pytestmark = pytest.mark.usefixtures("sysfs")
 BRIEF = ("--duration", "0.2s", "--device", "cpu")
@@ -40,7 +41,7 @@ def test_it_measures_the_built_in_back_end(tmp_path):
         assert point["energy_j"] is not None and point["cpu"]["server_cores"] is not None
         assert point["energy_source"] == {"gpu": None, "cpu": "estimated"}
     assert (result["max_rate"], result["slo"]) == (200, "p99=30s")
-    assert shown.stdout.split()[:5] == ["rate", "sent", "errors", "p50", "p99"]
+    assert shown.stdout.split()[:5] == ["RATE", "SENT", "ERRORS", "P50", "P99"]
     assert "binary tensors" in shown.stderr and "estimated" in shown.stderr
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tests.browser import open_page
 from wattshed.model.errors import BadInputError
 from wattshed.serve.load import answers, search
+from wattshed.serve.load.curve import replica_curve
 from wattshed.serve.load.html_report import render_report
 from wattshed.serve.load.judging import judge
 from wattshed.serve.load.record import Failure, Record
@@ -19,7 +20,6 @@ from wattshed.serve.load.result import (
     Point,
     held_points,
     read_result,
-    replica_curve,
     to_json,
 )
 from wattshed.serve.load.schedule import at_rate

@@ -9,7 +9,8 @@ from wattshed.serve.gateway.endpoint import Endpoint
 from wattshed.serve.gateway.exchange import Exchange
 from wattshed.serve.gateway.service_file import Listed, Service
 from wattshed.serve.gateway.totals import Totals
-from wattshed.serve.load.result import LoadResult, ReplicaCurve, replica_curve
+from wattshed.serve.load.curve import ReplicaCurve, replica_curve
+from wattshed.serve.load.result import LoadResult
 from wattshed.serve.routing.replica import Replica
 from wattshed.serve.routing.router import Router
 from wattshed.serve.slo import Slo, parse_slo
@@ -84,7 +85,7 @@ class Dispatcher:
             self.fail_waiting("Every replica is down.", now_s - _SECOND_CHANCE_S)
         since_s = now_s - self.service.response_timeout_s
         for endpoint in self.endpoints.values():
-            endpoint.pool.close_idle(now_s)
+            endpoint.links.close_idle(now_s)
             for exchange in [each for each in endpoint.exchanges if each.is_silent_since(since_s)]:
                 exchange.fail(504, "The replica was silent for too long. The request may have run.")
 

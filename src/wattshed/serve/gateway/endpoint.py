@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Literal
 
 from wattshed.serve.addresses import Address
-from wattshed.serve.gateway.upstream import Link, Pool
+from wattshed.serve.gateway.upstream import Link, Links
 from wattshed.serve.routing.replica import Replica
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Endpoint:
     ) -> None:
         self.replica = replica
         self.address = address
-        self.pool = Pool(address)
+        self.links = Links(address)
         self.own_headers = b"host: %s\r\n" % str(address).encode()
         if api_key is not None:
             self.own_headers += b"authorization: Bearer %s\r\n" % api_key.encode()
@@ -75,12 +75,12 @@ class Endpoint:
 
     def close(self) -> None:
         self._watcher.cancel()
-        self.pool.distrust()
+        self.links.distrust()
 
     def _set(self, health: Health, cause: str = "") -> None:
         if health == "down":  # What comes back may be another program.
             self._path, self._may_sleep = None, True
-            self.pool.forgive()
+            self.links.forgive()
         if health != self.health:
             self.health, self.cause = health, cause
             self._on_change(self)
@@ -122,7 +122,7 @@ class Endpoint:
         return "ready", ""
 
     async def _get(self, path: str) -> tuple[int, bytes]:
-        link, answer = await self.pool.connect(once=True), _Answer()
+        link, answer = await self.links.connect(once=True), _Answer()
         head = b"GET %s HTTP/1.1\r\n%sconnection: close\r\n\r\n" % (path.encode(), self.own_headers)
         try:
             link.send(answer, head, b"")

@@ -57,7 +57,7 @@ class Exchange:
         self.active_at_s = self._sent_at_s = now_s
         self._among = endpoint.replica.in_flight
         endpoint.exchanges.add(self)
-        if (link := endpoint.pool.take(now_s)) is not None:
+        if (link := endpoint.links.take(now_s)) is not None:
             self._send(endpoint, link)
         else:
             self._connecting = asyncio.create_task(self._connect(endpoint))
@@ -111,7 +111,7 @@ class Exchange:
 
     async def _connect(self, endpoint: Endpoint) -> None:
         try:
-            link = await endpoint.pool.connect()
+            link = await endpoint.links.connect()
         except OSError as error:
             if is_our_fault(error):
                 self._connecting = None

@@ -5,17 +5,18 @@ import os
 import re
 import socket
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 from wattshed.client.api import submit_drafts
 from wattshed.client.connection import Connection
 from wattshed.config.drafts import Drafter
 from wattshed.config.home import Home
 from wattshed.model.errors import BadInputError, WattshedError, located
+from wattshed.model.job import ENDED_STATES, State
 from wattshed.serve.gateway.service_file import Managed
 
 View = dict[str, Any]
-_UNFINISHED = ["queued", "held", "running", "paused", "unreachable"]
+_UNFINISHED = [state for state in get_args(State) if state not in ENDED_STATES]
 
 
 class ServiceJobs:

@@ -23,8 +23,8 @@ _SAY_WAITING_AFTER_S = 3.0
 
 
 @dataclass
-class _Member:
-    job: int
+class _Job:
+    id: int
     submitted_at_s: float | None  # None once its start has been timed, or if it was adopted
     energy_j: float = 0.0
     endpoint: Endpoint | None = None
@@ -51,8 +51,8 @@ class ManagedReplicas:
         self._dispatcher = dispatcher
         self._managed = managed
         self._say = say
-        self._jobs = ServiceJobs(dispatcher.service.path, managed)
-        self._members: dict[int, _Member] = {}
+        self._queue = ServiceJobs(dispatcher.service.path, managed)
+        self._jobs: dict[int, _Job] = {}
         self._woken = asyncio.Event()
         self._in_doubt = True  # whether the queue may hold jobs of ours that we do not know
         self._has_run = False
@@ -61,7 +61,7 @@ class ManagedReplicas:
         dispatcher.on_no_replica = self._wake
 
     async def prepare(self) -> None:
-        await asyncio.to_thread(self._jobs.check)
+        await asyncio.to_thread(self._queue.check)
 
     async def run(self, stop: asyncio.Event) -> None:
         self._has_run = True
@@ -75,116 +75,116 @@ class ManagedReplicas:
                 self._in_doubt = True
                 self._failed(f"the queue: {error}")
                 await asyncio.sleep(_PERIOD_S)
-            changing = any(each.leaving or not each.is_ready for each in self._members.values())
+            changing = any(each.leaving or not each.is_ready for each in self._jobs.values())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CHANGING_PERIOD_S if changing else _PERIOD_S):
                     await self._woken.wait()
 
     async def close(self, hurry: asyncio.Event) -> None:
         """Cancel every job, and unless in a hurry wait for them to end."""
-        if self._members:
-            self._say(f"stopping {counted(len(self._members), 'replica')}.")
+        if self._jobs:
+            self._say(f"stopping {counted(len(self._jobs), 'replica')}.")
         try:
-            while self._has_run and (ids := await asyncio.to_thread(self._jobs.cancel_all)):
+            while self._has_run and (ids := await asyncio.to_thread(self._queue.cancel_all)):
                 if hurry.is_set():
                     self._say(f"job {ids[0]} is cancelled, and has yet to end.")
                     break
                 await asyncio.sleep(_CHANGING_PERIOD_S)
         finally:
-            self._jobs.close()
+            self._queue.close()
 
     def _wake(self) -> None:
         self.scaler.need(monotonic(), 1)
-        if all(member.leaving for member in self._members.values()):
+        if all(job.leaving for job in self._jobs.values()):
             self._woken.set()
 
     async def _look(self) -> None:
         if self._in_doubt:
             await self._adopt()
-        if not self._members:
+        if not self._jobs:
             return
-        views, devices = await asyncio.to_thread(self._jobs.look, list(self._members))
+        views, devices = await asyncio.to_thread(self._queue.look, list(self._jobs))
         now_s, by_id = monotonic(), {device["id"]: device for device in devices}
         is_due = now_s >= self._metered_at_s + 0.9 * _PERIOD_S
         self._metered_at_s = now_s if is_due else self._metered_at_s
         for view in views:
-            member = self._members[view["id"]]
+            job = self._jobs[view["id"]]
             own = [by_id[each] for each in view["devices"] or () if each in by_id]
-            self._count_energy(member, view)
+            self._count_energy(job, view)
             if view["ended_at"] is not None:
-                self._ended(member, view)
+                self._ended(job, view)
                 continue
-            self._follow(member, view, own, now_s)
-            if member.endpoint is not None and is_due:
-                power_w = member.endpoint.power_w = known_sum(each["power_w"] for each in own)
-                if power_w is not None and member.is_ready:
-                    member.endpoint.replica.saw_power(now_s, power_w)
+            self._follow(job, view, own, now_s)
+            if job.endpoint is not None and is_due:
+                power_w = job.endpoint.power_w = known_sum(each["power_w"] for each in own)
+                if power_w is not None and job.is_ready:
+                    job.endpoint.replica.saw_power(now_s, power_w)
 
     async def _adopt(self) -> None:
-        current, outdated = await asyncio.to_thread(self._jobs.find)
-        await asyncio.to_thread(self._jobs.cancel, [view["id"] for view in outdated])
+        current, outdated = await asyncio.to_thread(self._queue.find)
+        await asyncio.to_thread(self._queue.cancel, [view["id"] for view in outdated])
         for view in outdated:
             self._say(f"job {view['id']} is from an earlier service file, and is cancelled.")
-        for job in self._members.keys() - {view["id"] for view in current}:
-            self._disconnect(self._members.pop(job))
+        for gone in self._jobs.keys() - {view["id"] for view in current}:
+            self._disconnect(self._jobs.pop(gone))
         for view in current:
-            if view["id"] not in self._members:
-                self._members[view["id"]] = _Member(view["id"], None, view["energy_j"] or 0.0)
-                self.scaler.need(monotonic(), len(self._members))
+            if view["id"] not in self._jobs:
+                self._jobs[view["id"]] = _Job(view["id"], None, view["energy_j"] or 0.0)
+                self.scaler.need(monotonic(), len(self._jobs))
                 self._say(f"job {view['id']} was left by an earlier gateway, and is adopted.")
         self._in_doubt = False
 
-    def _follow(self, member: _Member, view: View, devices: list[View], now_s: float) -> None:
+    def _follow(self, job: _Job, view: View, devices: list[View], now_s: float) -> None:
         address = parse_listen(view["address"]) if view.get("address") else None
-        if member.endpoint is not None and member.endpoint.address != address:
-            self._disconnect(member)
-        if member.endpoint is None and address is not None and not member.leaving:
+        if job.endpoint is not None and job.endpoint.address != address:
+            self._disconnect(job)
+        if job.endpoint is None and address is not None and not job.leaving:
             types = tuple(sorted(device["type"] for device in devices))
             metered = bool(devices) and all(each["power_w"] is not None for each in devices)
-            name = f"job {member.job}"
-            member.endpoint = self._dispatcher.add(name, Listed(address), types, metered)
-            member.endpoint.has_meter = True
-        if member.is_ready:
-            if member.submitted_at_s is not None:
-                self.scaler.startup_s = now_s - member.submitted_at_s
+            name = f"job {job.id}"
+            job.endpoint = self._dispatcher.add(name, Listed(address), types, metered)
+            job.endpoint.has_meter = True
+        if job.is_ready:
+            if job.submitted_at_s is not None:
+                self.scaler.startup_s = now_s - job.submitted_at_s
                 self._failures = 0
-            member.submitted_at_s = member.unready_since_s = None
+            job.submitted_at_s = job.unready_since_s = None
         elif view["state"] != "queued":
-            member.unready_since_s = member.unready_since_s or now_s
+            job.unready_since_s = job.unready_since_s or now_s
             timeout_s = self._managed.startup_timeout_s
-            if now_s > member.unready_since_s + timeout_s and not member.leaving:
-                member.set_leaving(True)
-                self._disconnect(member)
-                self._failed(f"job {member.job} was not ready in {format_duration(timeout_s)}.")
-        elif now_s > (member.submitted_at_s or now_s) + _SAY_WAITING_AFTER_S:
-            if not member.said_waiting:
-                self._say(f"job {member.job} is queued. See: wattshed explain {member.job}")
-            member.said_waiting = True
+            if now_s > job.unready_since_s + timeout_s and not job.leaving:
+                job.set_leaving(True)
+                self._disconnect(job)
+                self._failed(f"job {job.id} was not ready in {format_duration(timeout_s)}.")
+        elif now_s > (job.submitted_at_s or now_s) + _SAY_WAITING_AFTER_S:
+            if not job.said_waiting:
+                self._say(f"job {job.id} is queued. See: wattshed explain {job.id}")
+            job.said_waiting = True
 
-    def _count_energy(self, member: _Member, view: View) -> None:
-        if (view["energy_j"] or 0.0) > member.energy_j:
+    def _count_energy(self, job: _Job, view: View) -> None:
+        if (view["energy_j"] or 0.0) > job.energy_j:
             source = weakest((view["energy_source"] or {}).values())
-            self._dispatcher.totals.add_energy(view["energy_j"] - member.energy_j, source)
-            member.energy_j = view["energy_j"]
+            self._dispatcher.totals.add_energy(view["energy_j"] - job.energy_j, source)
+            job.energy_j = view["energy_j"]
 
-    def _ended(self, member: _Member, view: View) -> None:
-        self._disconnect(self._members.pop(member.job))
-        if member.leaving:
-            self._say(f"job {member.job} has stopped, and its devices are free.")
+    def _ended(self, job: _Job, view: View) -> None:
+        self._disconnect(self._jobs.pop(job.id))
+        if job.leaving:
+            self._say(f"job {job.id} has stopped, and its devices are free.")
         else:
-            job = member.job
-            self._failed(f"job {job} ended by itself ({view['state']}). See: wattshed logs {job}")
+            advice = f"See: wattshed logs {job.id}"
+            self._failed(f"job {job.id} ended by itself ({view['state']}). {advice}")
 
-    def _disconnect(self, member: _Member) -> None:
-        if member.endpoint is not None:
-            self._dispatcher.remove(member.endpoint)
-            member.endpoint = None
+    def _disconnect(self, job: _Job) -> None:
+        if job.endpoint is not None:
+            self._dispatcher.remove(job.endpoint)
+            job.endpoint = None
 
     def _failed(self, message: str) -> None:
         self._say(message)
         self._failures = min(self._failures + 1, 30)
         self._retry_at_s = monotonic() + min(2 ** (self._failures - 2), _LONGEST_BACKOFF_S)
-        has_hope = any(not member.leaving for member in self._members.values())
+        has_hope = any(not job.leaving for job in self._jobs.values())
         if self._failures >= _FAILURES_BEFORE_REFUSING and not has_hope:
             self._dispatcher.fail_waiting("The service's replicas are failing to start.")
 
@@ -203,31 +203,31 @@ class ManagedReplicas:
             )
 
     async def _reconcile(self) -> None:
-        members = list(self._members.values())
-        staying = sorted((each for each in members if not each.leaving), key=self._rank)
-        for member in staying[self.scaler.wanted :]:
-            member.set_leaving(True)
+        jobs = list(self._jobs.values())
+        staying = sorted((each for each in jobs if not each.leaving), key=self._rank)
+        for job in staying[self.scaler.wanted :]:
+            job.set_leaving(True)
         missing = self.scaler.wanted - len(staying)
-        for member in members:
-            if missing > 0 and member.leaving and member.is_ready and not member.cancelled:
-                member.set_leaving(False)
+        for job in jobs:
+            if missing > 0 and job.leaving and job.is_ready and not job.cancelled:
+                job.set_leaving(False)
                 missing -= 1
-        for member in members:
-            is_busy = member.endpoint is not None and member.endpoint.exchanges
-            if member.leaving and not (member.cancelled or is_busy):
-                self._disconnect(member)
-                await asyncio.to_thread(self._jobs.cancel, [member.job])
-                member.cancelled = True
+        for job in jobs:
+            is_busy = job.endpoint is not None and job.endpoint.exchanges
+            if job.leaving and not (job.cancelled or is_busy):
+                self._disconnect(job)
+                await asyncio.to_thread(self._queue.cancel, [job.id])
+                job.cancelled = True
         if monotonic() >= self._retry_at_s:
-            for _ in range(min(missing, self._managed.most - len(members))):
-                view = await asyncio.to_thread(self._jobs.start)
-                self._members[view["id"]] = _Member(view["id"], monotonic())
+            for _ in range(min(missing, self._managed.most - len(jobs))):
+                view = await asyncio.to_thread(self._queue.start)
+                self._jobs[view["id"]] = _Job(view["id"], monotonic())
                 self._dispatcher.totals.starts += 1
                 self._say(f"job {view['id']} is submitted as a replica.")
 
-    def _rank(self, member: _Member) -> tuple[int, int]:
+    def _rank(self, job: _Job) -> tuple[int, int]:
         """Those that routing fills last, or that are not ready, are the first to go."""
         order = self._dispatcher.router.order
-        if member.endpoint is not None and member.endpoint.replica in order:
-            return order.index(member.endpoint.replica), member.job
-        return len(order), member.job
+        if job.endpoint is not None and job.endpoint.replica in order:
+            return order.index(job.endpoint.replica), job.id
+        return len(order), job.id

@@ -10,7 +10,7 @@ from wattshed.config.text_files import read_text, read_toml
 from wattshed.model.errors import BadInputError, located, suggestion
 from wattshed.model.text import quoted
 from wattshed.model.units import parse_size
-from wattshed.serve.addresses import DEFAULT_LISTEN, Address, parse_listen, parse_server
+from wattshed.serve.addresses import DEFAULT_LISTEN, Address, parse_listen, parse_replica
 from wattshed.serve.load.result import LoadResult, read_result
 from wattshed.serve.routing.capacity import MOST_IN_FLIGHT
 from wattshed.serve.routing.router import Policy
@@ -152,7 +152,7 @@ def _replicas(table: _Table) -> tuple[Listed, ...]:
     for number, each in enumerate(tables, start=1):
         with located(f"replica {number}"):
             own = table.inner(each)
-            address = own.take("url", lambda value: parse_server(_text(value)), None)
+            address = own.take("url", lambda value: parse_replica(_text(value)), None)
             rest = own.take("devices", _devices, ()), own.take_key(), own.take_result()
             own.finish()
             if address is None:

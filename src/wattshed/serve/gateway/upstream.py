@@ -40,8 +40,8 @@ class Link(asyncio.Protocol):
     is_event_stream = False
     idle_since_s = 0.0
 
-    def __init__(self, pool: "Pool", once: bool) -> None:
-        self._pool = pool
+    def __init__(self, links: "Links", once: bool) -> None:
+        self._links = links
         self._once = once
         self._parser: HttpResponseParser | None = HttpResponseParser(self)
         self._receiver: Receiver | None = None
@@ -91,7 +91,7 @@ class Link(asyncio.Protocol):
             # llama.cpp closes after a stream without saying so, and a stream dwarfs a connect.
             reusable = self._reusable and not (self.is_event_stream or self._once)
             if reusable and not self.transport.get_write_buffer_size():
-                self._pool.keep(self)
+                self._links.keep(self)
             else:
                 self.close()
         receiver.on_response(self, body, done)
@@ -100,12 +100,12 @@ class Link(asyncio.Protocol):
         self._parser = None
         receiver, self._receiver = self._receiver, None
         if receiver is None:
-            self._pool.evict(self)
+            self._links.evict(self)
         elif self.status and not self._framed and error is None:
             receiver.on_response(self, b"", True)
         else:
             if self._reused and not self.status:
-                self._pool.distrust()
+                self._links.distrust()
             receiver.on_broken("closed the connection")
 
     def on_message_begin(self) -> None:
@@ -150,7 +150,7 @@ class Link(asyncio.Protocol):
             receiver.on_broken(cause)
 
 
-class Pool:
+class Links:
     """A request is never sent twice, so a connection is reused only where that is known to work."""
 
     def __init__(self, address: Address) -> None:

@@ -7,15 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from wattshed.model.text import counted
-from wattshed.serve.load.result import (
-    Limit,
-    LoadResult,
-    Packing,
-    Point,
-    ReplicaCurve,
-    held_points,
-    replica_curve,
-)
+from wattshed.serve.figures import format_joules, format_rate
+from wattshed.serve.load.curve import ReplicaCurve, replica_curve
+from wattshed.serve.load.result import Limit, LoadResult, Packing, Point, held_points
 
 MODELLED_COUNTS = (2, 4, 8)
 LEAST_SAVING = 0.03  # Less is within what two runs differ by.
@@ -28,19 +22,6 @@ _SATURATED, _LIMITING = 0.9, 0.6
 class Finding(NamedTuple):
     name: Limit | None
     text: str
-
-
-def format_rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 99.95 else f"{rate:.3g}"
-
-
-def format_joules(energy_j: float | None) -> str:
-    """A request can cost microjoules."""
-    if energy_j is None:
-        return "-"
-    units = ((1e3, "kJ"), (1.0, "J"), (1e-3, "mJ"), (1e-6, "µJ"))
-    size, unit = next((pair for pair in units if energy_j >= pair[0] * 0.9995), units[-1])
-    return f"{energy_j / size:.3g} {unit}" if energy_j else "0 J"
 
 
 def capacity_text(result: LoadResult) -> str:

@@ -10,6 +10,7 @@ from wattshed.model.errors import BadInputError, MissingExtraError, WattshedErro
 from wattshed.model.text import quoted
 from wattshed.serve.addresses import Address
 from wattshed.serve.load import grpc_messages
+from wattshed.serve.load.pending import Pending
 from wattshed.serve.load.record import Failure, Record, explanation
 from wattshed.serve.load.targets import Target
 from wattshed.serve.load.workload import Workload
@@ -49,7 +50,7 @@ class _Channel:
             else grpc.aio.insecure_channel(address, options)
         )
         self.infer = self.grpc.unary_unary(grpc_messages.INFER)
-        self.calls: dict[asyncio.Task[None], float] = {}
+        self.calls = Pending()
 
 
 class GrpcClient:
@@ -86,26 +87,15 @@ class GrpcClient:
         channel = next((c for c in self._channels if len(c.calls) < _CALLS_PER_CHANNEL), None)
         if channel is None:
             self._channels.append(channel := _Channel(self._target, self._authority))
-        task = asyncio.create_task(self._call(channel, record, number, due_s, body))
-        channel.calls[task] = due_s
-
-        def done(_: object) -> None:
-            del channel.calls[task]
-            if task.cancelled():
-                record.fail(Failure("timeout"))
-
-        task.add_done_callback(done)
+        channel.calls.start(self._call(channel, record, number, due_s, body), record, due_s)
 
     def expire(self, due_before_s: float) -> None:
         for channel in self._channels:
-            for task, due_s in channel.calls.items():
-                if due_s < due_before_s:
-                    task.cancel()
+            channel.calls.expire(due_before_s)
 
     async def close(self) -> None:
-        self.expire(float("inf"))
         for channel in self._channels:
-            await asyncio.gather(*channel.calls, return_exceptions=True)
+            await channel.calls.close()
             await channel.grpc.close()
 
     async def _call(

@@ -10,6 +10,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from wattshed import __version__
 from wattshed.serve.http.statuses import is_lasting
+from wattshed.serve.load.pending import Pending
 from wattshed.serve.load.record import Failure, Record, explanation
 from wattshed.serve.load.targets import Target, tls_context
 from wattshed.serve.load.tokens import TokenStream, tokens_in
@@ -41,7 +42,7 @@ class HttpClient:
         self.idle: dict[_Connection, None] = {}  # The last to come free is the first to be used.
         self.reuses = self.kept_last = True
         self._target = target
-        self._connecting: dict[asyncio.Task[None], float] = {}
+        self._connecting = Pending()
 
     async def prepare(self, connections: int) -> None:
         # A server that closes each connection may have a worker wait on every one that is open.
@@ -59,27 +60,15 @@ class HttpClient:
             if not connection.transport.is_closing():
                 connection.begin(record, number, due_s, body)
                 return
-        task = asyncio.create_task(self._send_anew(record, number, due_s, body))
-        self._connecting[task] = due_s
-
-        def done(_: object) -> None:
-            del self._connecting[task]
-            if task.cancelled():
-                record.fail(Failure("timeout"))
-
-        task.add_done_callback(done)
+        self._connecting.start(self._send_anew(record, number, due_s, body), record, due_s)
 
     def expire(self, due_before_s: float) -> None:
-        for task, due_s in self._connecting.items():
-            if due_s < due_before_s:
-                task.cancel()
+        self._connecting.expire(due_before_s)
         for connection in [each for each in self.connections if each.due_s < due_before_s]:
             connection.abandon(Failure("timeout"))
 
     async def close(self) -> None:
-        for task in self._connecting:
-            task.cancel()
-        await asyncio.gather(*self._connecting, return_exceptions=True)
+        await self._connecting.close()
         for connection in list(self.connections):
             connection.transport.abort()
         await asyncio.sleep(0)

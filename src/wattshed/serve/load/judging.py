@@ -6,11 +6,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from wattshed.serve.figures import format_latency
 from wattshed.serve.load.generator import MAX_IN_FLIGHT
 from wattshed.serve.load.record import Record
 from wattshed.serve.load.result import Point
 from wattshed.serve.load.schedule import Schedule
-from wattshed.serve.slo import Metric, Slo, format_latency, percentile
+from wattshed.serve.slo import Metric, Slo, percentile
 
 MAX_ERROR_SHARE = 0.01
 

@@ -87,9 +87,9 @@ class Meters:
         owners: dict[str, int] = {}
         listed = self._sampler.sample().gpus
         for replica, pids in enumerate(self._servers, 1):
-            family = processors.family_of(pids)
+            tree = processors.tree_cpu_s(pids)
             for gpu in listed:
-                if any(process.pid in family for process in gpu.processes or ()):
+                if any(process.pid in tree for process in gpu.processes or ()):
                     owners.setdefault(gpu.id, replica)
         return owners
 

@@ -38,7 +38,7 @@ def listener_on(port: int) -> Listener:
     return Listener(pids, any(name in _TUNNELS for name in names.values()))
 
 
-def family_of(roots: Collection[int]) -> dict[int, float]:
+def tree_cpu_s(roots: Collection[int]) -> dict[int, float]:
     """The CPU time of these processes and of all below them, such as a server's workers."""
     table = [each for each in all_processes() if each.pid != os.getpid()] if roots else []
     found = {each.pid: each.cpu_s for each in table if each.pid in roots}
@@ -48,7 +48,7 @@ def family_of(roots: Collection[int]) -> dict[int, float]:
 
 
 def read_times(roots: Collection[int]) -> CpuTimes:
-    processes_s = family_of(roots)
+    processes_s = tree_cpu_s(roots)
     threads_s = {}
     for pid in processes_s:
         with suppress(OSError):

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from wattshed.model.units import UNKNOWN, format_power
-from wattshed.serve.load.answers import format_joules, format_rate
+from wattshed.serve.figures import format_joules, format_latency, format_rate
 from wattshed.serve.load.result import Point
-from wattshed.serve.slo import format_latency
 
 VERDICT = "verdict"
 

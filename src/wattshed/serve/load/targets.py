@@ -1,25 +1,22 @@
 """Where a server is, and the headers that go to it."""
 
-import ipaddress
 import re
 import socket
 import ssl
 from collections.abc import Mapping, Sequence
 from functools import cache
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from wattshed.model.errors import BadInputError, WattshedError
-from wattshed.model.text import quoted
-from wattshed.serve.addresses import Address
+from wattshed.serve.addresses import Address, is_loopback, split_url
 from wattshed.serve.load.result import Protocol
 
 API_KEY_VARIABLE = "WATTSHED_API_KEY"
 
 _CONNECT_S = 10
-_PORTS = {"http": 80, "https": 443, "grpc": 8001}
 # People paste the address that their client uses, route and all.
 _ROUTE = re.compile(r"/(?:(v1)(?:/chat/completions|/completions|/embeddings)?|v2(?:/models/.*)?)$")
 _HEADER = re.compile(r"([-!#$%&'*+.^_`|~0-9A-Za-z]+): *([\t -~]*)")
@@ -42,30 +39,19 @@ class Target(Struct, frozen=True):
 
 
 def parse_url(text: str) -> Target:
-    url = text.strip() if "://" in text else f"http://{text.strip()}"
-    if "@" in url.split("/")[2]:
+    if "@" in text.split("://", 1)[-1].partition("/")[0]:
         raise BadInputError(f"a URL cannot hold a password. Use {API_KEY_VARIABLE} or --header.")
-    try:
-        parts = urlsplit(url)
-        port = _PORTS[parts.scheme] if parts.port is None else parts.port
-        host = (parts.hostname or "").encode("idna").decode()
-        path = quote(parts.path.rstrip("/"), safe="/%:")
-        plain = parts.scheme in _PORTS and url.isprintable() and not (parts.query or parts.fragment)
-        if not (plain and port and re.fullmatch(r"[\w.:%-]+", host)) or host.isdigit():
-            raise ValueError
-    except (ValueError, KeyError):
-        raise BadInputError(
-            f'{quoted(text)} is not a server\'s address. Try "http://127.0.0.1:8000".'
-        ) from None
+    url = split_url(text)
+    path = quote(url.path, safe="/%:")
     route = _ROUTE.search(path)
     implied: Protocol | None = "openai" if route and route[1] else None
     return Target(
-        url=url.rstrip("/"),
-        host=host,
-        port=port,
-        tls=parts.scheme == "https",
+        url=url.text,
+        host=url.address.host,
+        port=url.address.port,
+        tls=url.scheme == "https",
         prefix=path[: route.start()] if route else path,
-        implied="grpc" if parts.scheme == "grpc" else implied,
+        implied="grpc" if url.scheme == "grpc" else implied,
     )
 
 
@@ -78,9 +64,7 @@ def reach(target: Target) -> Target:
         raise WattshedError(
             f"cannot connect to {target.url}: {error.strerror or error}. Is the server running?"
         ) from None
-    return replace(
-        target, address=peer, local=own == peer or ipaddress.ip_address(peer).is_loopback
-    )
+    return replace(target, address=peer, local=own == peer or is_loopback(peer))
 
 
 def parse_headers(lines: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from wattshed.serve.routing.power import PowerCurve
 from wattshed.serve.slo import Slo
 
 if TYPE_CHECKING:
-    from wattshed.serve.load.result import ReplicaCurve
+    from wattshed.serve.load.curve import ReplicaCurve
 
 _ENOUGH_WORK = 50
 _MEMORY_S = 600.0

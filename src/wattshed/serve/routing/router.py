@@ -12,7 +12,7 @@ from wattshed.serve.routing.replica import Replica
 from wattshed.serve.slo import Slo
 
 if TYPE_CHECKING:
-    from wattshed.serve.load.result import ReplicaCurve
+    from wattshed.serve.load.curve import ReplicaCurve
 
 Policy = Literal["pack", "round-robin", "least-loaded"]
 TICK_S = 0.1
