@@ -95,6 +95,7 @@ def _serve_model(arguments: argparse.Namespace) -> None:
 
 def _serve_service(arguments: argparse.Namespace) -> None:
     from wattshed.serve.addresses import parse_listen
+    from wattshed.serve.figures import format_joules
     from wattshed.serve.gateway.program import serve_until_signalled
     from wattshed.serve.gateway.service_file import read_service
 
@@ -109,7 +110,7 @@ def _serve_service(arguments: argparse.Namespace) -> None:
     if totals.energy_j is not None:
         summary += f" and {format_energy(totals.energy_j)} ({totals.energy_source})"
         if totals.metered_answers:
-            summary += f", {format_energy(totals.energy_j / totals.metered_answers)} a request"
+            summary += f", {format_joules(totals.energy_j / totals.metered_answers)} a request"
     _say(f"{summary}.")
 
 
