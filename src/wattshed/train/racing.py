@@ -113,7 +113,7 @@ def race(
 
     def run(entry: _Entry) -> Trial:
         trainer = entrant(entry)
-        gpus = [] if trainer.device.type == "cpu" else None
+        gpus: list[str] | None = [] if trainer.device.type == "cpu" else None
         with warnings.catch_warnings(), measure(devices=gpus) as used:
             # The verdict says so once, for the whole race.
             warnings.filterwarnings("ignore", "wattshed.measure: .* too short")
