@@ -20,11 +20,11 @@ from tests.faults.invariants import (
 )
 from tests.faults.world import World
 from wattshed.control import spanning
-from wattshed.control.fleet import Fleet
 from wattshed.control.instructions import Forget, Replan
 from wattshed.control.lifecycle import Lifecycle
 from wattshed.control.machine import Control
 from wattshed.control.outbox import Outbox
+from wattshed.control.state import QueueState
 from wattshed.hardware.knobs.holding import Holding
 from wattshed.model.job import AttemptKey, Job
 from wattshed.model.users import Quotas
@@ -45,8 +45,8 @@ def keep_the_lease_in_memory(self, lease):
     self._lease = lease
 
 
-def overlook_stale_attempts(self, device):
-    return "unreachable" if device.node in self.lost else device.obstacle
+def share_unasked(self, job):
+    return job.needs.gpus == job.needs.nodes == 1
 
 
 def never_plan_for_one_job(self, instruction):
@@ -62,7 +62,7 @@ BUGS = {
     "queued jobs are not loaded": (KEPT, Store, "live_jobs", load_only_started_jobs),
     "a retry keeps its number": (ONCE, Job, "key", property(lambda job: AttemptKey(job.id, 1))),
     "a record goes before it is saved": (STATUS, Outbox, "_needs_no_save", forget_at_once),
-    "stale attempts are not waited for": (DEVICES, Fleet, "obstacle", overlook_stale_attempts),
+    "jobs share a GPU unasked": (DEVICES, QueueState, "may_share", share_unasked),
     "a lease is not written": (KNOBS, Holding, "_record", keep_the_lease_in_memory),
     "the last job gets no plan": (DRAINS, Control, "_emit", never_plan_for_one_job),
     "a limit outlasts its job": (RESTORED, Cap, "release", doing_nothing),
