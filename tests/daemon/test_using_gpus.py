@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.standin.nvml import A100, FOLDER, H100_MIG, T4, V100, Fault
+from tests.standin.nvml import A100, FOLDER, H100, H100_MIG, T4, V100, Fault
 from tests.standin.waiting import eventually, is_alive
 
 VISIBLE = "echo $CUDA_DEVICE_ORDER $CUDA_VISIBLE_DEVICES $WATTSHED_GPUS"
@@ -26,6 +26,16 @@ os._exit(0)
 def visible(queue, **options):
     job = queue.finish(queue.sh(VISIBLE, **options))
     return queue.client.logs(job["id"]).split()
+
+
+def test_a_job_shows_the_occupancy_that_its_card_measured(make_nvml, queue):
+    card = make_nvml(H100)[0]
+    card.occupancy = 0.25
+    job = queue.gated()
+    queue.until(job, "running")
+    card.add_process(os.getpid())
+    eventually(lambda: queue.show(job)["attempts"][0]["occupancy"] == pytest.approx(0.25))
+    assert "25% of its GPU's warps" in queue.run("show", job).stdout
 
 
 def test_jobs_get_the_card_that_they_ask_for_numbered_in_bus_order(make_nvml, queue):

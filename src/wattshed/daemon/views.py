@@ -124,6 +124,7 @@ class JobViews:
             "limit_fault": attempt.limit_fault,
             "saved_j": attempt.saved_j,
             "cpu_s": attempt.usage.cpu_s,
+            "occupancy": attempt.usage.occupancy,
             "peak_gpu_memory_bytes": attempt.usage.peak_gpu_memory_bytes,
             "git": attempt.git if shown else None,
             **self._stay(attempt),

@@ -71,14 +71,14 @@ class Observer:
         return self._usage()
 
     def _watch(self) -> None:
-        sample_at_s = time.monotonic() + _INTERVAL_S
+        sample_at_s = _next_sample_s()
         while not self._ended:
             if self._stirred.wait(sample_at_s - time.monotonic()):
                 self._stirred.clear()
                 if self._split.is_due and not self._ended:
                     self._take(fresh=True, running=True)
             else:
-                sample_at_s = time.monotonic() + _INTERVAL_S
+                sample_at_s = _next_sample_s()
                 progress = self._progress()  # First, so that it is never later than its sample.
                 # Watts over a few seconds need joules that are as of the sample's own time.
                 at_s = self._take(fresh=bool(self._gpus), running=True)
@@ -109,6 +109,11 @@ class Observer:
         occupancy = self._occupancy_sum / self._occupancy_count if self._occupancy_count else None
         energy = self._split.own(self._tally.energy)
         return Usage(energy, self._cpu_s, self._memory.peak_bytes, occupancy)
+
+
+def _next_sample_s() -> float:
+    """A node's jobs all ask at the same instants, so that one reading of its cards serves many."""
+    return (round(time.monotonic() / _INTERVAL_S) + 1) * _INTERVAL_S
 
 
 def _reaped_cpu_s() -> float:

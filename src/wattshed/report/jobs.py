@@ -144,6 +144,7 @@ def job_details(job: View) -> str:
             "GPU memory",
             (peak := last.get("peak_gpu_memory_bytes")) and f"{format_size(peak)} at most",
         ),
+        ("occupancy", (mean := last.get("occupancy")) and f"{mean:.0%} of its GPU's warps"),
         ("git", _git(job["git"])),
         (
             "git at start",
