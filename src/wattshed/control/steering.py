@@ -11,6 +11,7 @@ from wattshed.control.pace import Pace
 from wattshed.control.state import QueueState
 from wattshed.model.job import Job
 from wattshed.model.sample import Progress, Sample
+from wattshed.planning.order import BRIEF_S, is_brief
 
 # A new plan is made when a job's end moves by this share of its remaining time, and this much.
 _MOVED_SHARE, _MOVED_S = 0.15, 5.0
@@ -133,7 +134,10 @@ class Steering:
             job.spec.interactive or job.spec.service
         ):
             self._state.estimator.learn(job, pace.lesson(finished_at_s))
-            self._state.reconsider_estimates()
+            # Brief jobs end many times a second, and one more as brief as expected changes no plan.
+            run_s = None if finished_at_s is None else finished_at_s - pace.attempt.started_at_s
+            if run_s is None or run_s >= BRIEF_S or not is_brief(pace.demand):
+                self._state.reconsider_estimates()
 
     def _replan_if_moved(self, pace: Pace, helm: Helm, now_s: float) -> None:
         remaining_s = pace.watch.remaining_s

@@ -11,7 +11,7 @@ from wattshed.planning.runs import shortest_run_s
 
 # A job without a deadline yields to those with one for this long, and then to none.
 _YIELDS_FOR_S = 86400.0
-_BRIEF_S = 60.0
+BRIEF_S = 60.0
 
 
 def urgency(demand: Demand, now_s: float) -> tuple[int, float, float, int]:
@@ -42,11 +42,11 @@ class Ageing:
 def is_brief(demand: Demand) -> bool:
     """Reordering such jobs would surprise their owner, who gave no estimate, and gain little."""
     profile = demand.profile
-    return profile is not None and profile.basis == "history" and shortest_run_s(demand) < _BRIEF_S
+    return profile is not None and profile.basis == "history" and shortest_run_s(demand) < BRIEF_S
 
 
 def _ranked_run_s(demand: Demand) -> float:
-    return _BRIEF_S if is_brief(demand) else max(shortest_run_s(demand), 1e-3)
+    return BRIEF_S if is_brief(demand) else max(shortest_run_s(demand), 1e-3)
 
 
 def shortest_first(demands: Sequence[Demand]) -> list[Demand]:
