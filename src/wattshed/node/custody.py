@@ -54,6 +54,8 @@ def take_charge(folder: AttemptFolder, connection: socket.socket) -> None:
 
 
 def _run(folder: AttemptFolder, order: Order, channel: Channel, early: list[Command]) -> ExitRecord:
+    if order.obstacle:
+        return ExitRecord(Outcome(time.time(), cause="lost", detail=order.obstacle))
     try:
         user = identity_of(order.owner.name, order.owner.uid) if order.owner else None
     except IdentityError as error:

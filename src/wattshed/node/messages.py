@@ -45,6 +45,8 @@ class Order(Struct, frozen=True, tag=True):
     host: str | None = None
     # For a part of an attempt that spans nodes, the port at which they meet.
     rendezvous_port: int | None = None
+    # Why it must not start after all.
+    obstacle: str | None = None
 
 
 class Halt(Struct, frozen=True, tag=True):

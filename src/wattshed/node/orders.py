@@ -83,6 +83,8 @@ def job_order(
         node=start.node,
         host=start.leader if spec.service else None,
         rendezvous_port=attempt.port if spans else None,
+        # Without it, the job might run on the CPU, or on too few cards, and never say so.
+        obstacle="its GPU vanished before it started" if len(gpus) < job.needs.gpus else None,
     )
 
 
