@@ -161,6 +161,8 @@ def main() -> None:
             rows.append(["JSON, in turn", *in_turn(url, pid, AS_JSON)])
             rows.append(["binary, in turn", *in_turn(url, pid, AS_BINARY)])
             rows += [[f"JSON, {r:,} a second", *poisson(url, r, folder)] for r in (200, 1000, 5000)]
+        with serving("benchmarks.serving.subjects", "0") as (url, _):
+            rows.append(["HTTP with no model, 200 a second", *poisson(url, 200, folder)])
         if command:
             with mlserver(command, folder) as (url, pid):
                 rows.append(["MLServer, JSON, in turn", *in_turn(url, pid, AS_JSON)])
