@@ -23,7 +23,9 @@ def test_metrics_give_the_cards_joules_and_those_of_a_request(nvml, serve, new_r
 
     def watts():
         now = gateway.metrics()
-        return [now[f'replica_watts{{replica="127.0.0.1:{r.port}"}}'] for r in (first, second)]
+        return [
+            now[f'replica_power_watts{{replica="127.0.0.1:{r.port}"}}'] for r in (first, second)
+        ]
 
     eventually(lambda: watts() == pytest.approx([200, 25], rel=0.05))
     folder = gateway.gateway.replicas._meter[0].name

@@ -131,7 +131,11 @@ def test_the_search_always_ends(outcome):
 def test_packing_is_modelled_from_the_replicas_own_gpu():
     result = result_of(CONCAVE)
     half = next(each for each in result.packing if (each.replicas, each.rate) == (2, 100))
-    assert (half.spread_request_j, half.packed_request_j, half.packed_replicas) == (10, 7, 1)
+    assert (half.spread_request_energy_j, half.packed_request_energy_j, half.packed_replicas) == (
+        10,
+        7,
+        1,
+    )
     assert half.source == "modelled" and answers.packing_text(result).startswith("Modelled")
 
 

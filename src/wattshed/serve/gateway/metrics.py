@@ -43,7 +43,7 @@ def metrics_of(dispatcher: Dispatcher, refused: Counter[int], scaler: Scaler | N
     given = metric("replica_requests_total", "Requests given to it.")
     in_flight = metric("replica_in_flight", "Requests that it has now.")
     capacity = metric("replica_capacity", "How many at once it is thought to hold within the SLO.")
-    watts = metric("replica_watts", "Of its GPUs.")
+    watts = metric("replica_power_watts", "Of its GPUs.")
     # While a replica whose table was edited drains, its name is its successor's too.
     for endpoint in {each.replica.name: each for each in dispatcher.endpoints.values()}.values():
         replica = endpoint.replica

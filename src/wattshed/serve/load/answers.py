@@ -186,8 +186,8 @@ def _packing(
         rate=rate,
         replicas=replicas,
         packed_replicas=best[1],
-        spread_request_j=spread_j,
-        packed_request_j=best[0],
+        spread_request_energy_j=spread_j,
+        packed_request_energy_j=best[0],
         saving=1 - best[0] / spread_j,
         source="measured" if measured else "modelled",
     )

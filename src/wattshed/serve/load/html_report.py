@@ -148,8 +148,12 @@ def _packing(result: LoadResult) -> Iterator[str]:
     with chart(columns=2) as drawing:
         cost, saving = drawing.axes
         rates = [each.rate for each in rows]
-        cost.plot(rates, [e.spread_request_j for e in rows], "o-", label="spread", c=PALETTE[4])
-        cost.plot(rates, [e.packed_request_j for e in rows], "o-", label="packed", c=PALETTE[2])
+        cost.plot(
+            rates, [e.spread_request_energy_j for e in rows], "o-", label="spread", c=PALETTE[4]
+        )
+        cost.plot(
+            rates, [e.packed_request_energy_j for e in rows], "o-", label="packed", c=PALETTE[2]
+        )
         finish_axes(cost, f"{source} energy a request, {most} replicas (J)", from_zero=True)
         for count in sorted({each.replicas for each in result.packing}):
             own = [each for each in result.packing if each.replicas == count]
@@ -177,8 +181,8 @@ def _packing_row(each: Packing) -> list[str]:
     return [
         format_rate(each.rate),
         f"{each.packed_replicas} of {each.replicas}",
-        format_joules(each.spread_request_j),
-        format_joules(each.packed_request_j),
+        format_joules(each.spread_request_energy_j),
+        format_joules(each.packed_request_energy_j),
         f"{each.saving:.0%}",
     ]
 

@@ -89,8 +89,8 @@ class Packing(Struct, frozen=True, kw_only=True):
     rate: Amount
     replicas: Count
     packed_replicas: Count
-    spread_request_j: Amount
-    packed_request_j: Amount  # with the spares warm
+    spread_request_energy_j: Amount
+    packed_request_energy_j: Amount  # with the spares warm
     saving: float
     source: Literal["measured", "modelled"]
 
