@@ -72,10 +72,10 @@ def main() -> int:
         sys.exit(reading.driver_fault or "There is no GPU here.")
     done: dict[str, dict[str, object]] = {}
     results = {"machine": machine(), "gpus": msgspec.to_builtins(reading.gpus), "steps": done}
-    todo = {name: step for name, step in steps().items() if name in (arguments.only or [name])}
-    for name, command in todo.items():
+    chosen = {name: step for name, step in steps().items() if name in (arguments.only or [name])}
+    for name, command in chosen.items():
         # A step may use twice its share of what is left, but never all of the later ones' time.
-        later, left_s = len(todo) - len(done) - 1, deadline_s - time.monotonic()
+        later, left_s = len(chosen) - len(done) - 1, deadline_s - time.monotonic()
         done[name] = run_step(command, min(2 * left_s / (later + 1), left_s - later * MIN_STEP_S))
         print(f"{name}: {done[name]['outcome']} after {done[name]['seconds']} s", flush=True)
         arguments.out.write_text(json.dumps(results, indent=2) + "\n")
