@@ -143,8 +143,9 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
     assert network.attempts_to_leave() == 0
     check_credentials(alder)
     for machine in (alder, birch):
-        assert "sockets" in machine.call("find", "/tmp").stdout
-        assert "sockets" not in machine.call("find", "/tmp", user="ada", status=1).stdout
+        search = "find", "/tmp", "-type", "s"
+        assert "/sockets/raylet" in machine.call(*search).stdout
+        assert machine.call(*search, user="ada", status=1).stdout == ""
     assert network.attempts_to_leave() == 0
     check_failures(alder, birch)
     assert network.attempts_to_leave() == 0
