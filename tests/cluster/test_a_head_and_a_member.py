@@ -214,7 +214,9 @@ def test_a_member_that_leaves_unannounced_leaves_no_job_behind(lab):
 
 def test_in_a_ray_that_is_not_ours_the_members_leave_with_the_head(lab):
     lab.join()
+    lab.cable.delay_s = 1
     lab.head.run("cluster", "leave")
+    lab.cable.cut()  # As the head's link to Ray ends, with whatever was on its way.
     for queue in (lab.head, lab.member):
         eventually(lambda queue=queue: queue.client._connection.ask("status")["role"] is None)
 

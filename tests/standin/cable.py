@@ -29,6 +29,7 @@ class Cable:
         self._ends = nodes_socket(Home(head)), head_socket(Home(member))
         self._cut = threading.Event()
         self._thread = None
+        self.delay_s = 0
 
     def plug(self):
         self._cut.clear()
@@ -48,6 +49,6 @@ class Cable:
             ):
                 while not self._cut.is_set():
                     for end in select.select([a, b], [], [], 0.05)[0]:
-                        if not (data := end.recv(1 << 16)):
+                        if self._cut.wait(self.delay_s) or not (data := end.recv(1 << 16)):
                             raise ConnectionResetError
                         (b if end is a else a).sendall(data)

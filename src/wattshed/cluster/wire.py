@@ -96,8 +96,10 @@ class SpansQuery(Message, frozen=True):
 
 
 class Query(Message, frozen=True):
+    """With no question, its answer only shows that all that was sent before has been heard."""
+
     id: int
-    question: LogQuery | SpansQuery
+    question: LogQuery | SpansQuery | None
 
 
 class DropSpans(Message, frozen=True):

@@ -176,10 +176,11 @@ class Member:
                 self._agent.prune_logs(message.jobs)
 
     async def _look_up(self, stream: wire.Wire[wire.FromHead], query: wire.Query) -> None:
+        found: object = None
         try:
             if isinstance(question := query.question, LogQuery):
-                found: object = await self._agent.read_log(question)
-            else:
+                found = await self._agent.read_log(question)
+            elif question is not None:
                 found = await self._agent.take_spans(question.open_too)
             stream.send(wire.Answer(query.id, msgspec.msgpack.encode(found)))
         except WattshedError as error:

@@ -32,7 +32,7 @@ def list_nodes(roster: Roster, call: Call, request: requests.Nodes) -> object:
     return views
 
 
-def leave(roster: Roster, call: Call, request: requests.Leave) -> object:
+async def leave(roster: Roster, call: Call, request: requests.Leave) -> object:
     call.require_admin("remove a node")
     name, engine = request.name, call.engine
     if name not in roster.members:
@@ -51,7 +51,7 @@ def leave(roster: Roster, call: Call, request: requests.Leave) -> object:
             "With --force they count as lost."
         )
     try:
-        roster.dismiss(name)
+        remote = roster.dismiss(name)
     except StoreError as error:
         raise WattshedError(f"nothing was changed: {error}.") from None
     call.commit()
@@ -59,5 +59,11 @@ def leave(roster: Roster, call: Call, request: requests.Leave) -> object:
         call.warnings.append(
             f"{counted(len(tied), 'job')} can run only on {name}, and will wait for it. "
             f"To move one: wattshed edit {tied[0]} --node none"
+        )
+    # The head may leave next, which ends the stream. A member that asks waits for itself.
+    if remote and call.caller.node != name and not await remote.has_heard():
+        call.warnings.append(
+            f"{name} did not answer. If it is still a member, run there: "
+            "wattshed cluster leave --force"
         )
     return {"left": name, "lost": [job.id for job in jobs]}

@@ -54,6 +54,14 @@ class RemoteNode:
     def drop_spans(self, batch: Batch) -> None:
         self.stream.send(wire.DropSpans(batch.paths))
 
+    async def has_heard(self) -> bool:
+        """Waits until all that was sent has arrived, or the node is out of reach."""
+        try:
+            await self._ask(None, None)
+        except WattshedError:
+            return False
+        return True
+
     def note_pulse(self, pulse: wire.Pulse, now_s: float) -> None:
         self.reading, self.power_faults = pulse.reading, pulse.power_faults
         self.lag_s = min(now_s - pulse.at_s, self.lag_s + 0.1)
@@ -68,7 +76,7 @@ class RemoteNode:
             if not waiting.done():
                 waiting.set_result(None)
 
-    async def _ask(self, question: LogQuery | wire.SpansQuery, kind: Any) -> Any:
+    async def _ask(self, question: LogQuery | wire.SpansQuery | None, kind: Any) -> Any:
         id = next(self._ids)
         self._pending[id] = waiting = asyncio.get_running_loop().create_future()
         self.stream.send(wire.Query(id, question))

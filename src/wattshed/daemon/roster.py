@@ -71,8 +71,8 @@ class Roster:
             elif now_s > lost_at_s + self._engine.settings.give_up_after_s:
                 self._engine.dispatch(events.NodeOverdue(time.time(), name))
 
-    def dismiss(self, name: str) -> None:
-        """Raises `StoreError`, with nothing changed."""
+    def dismiss(self, name: str) -> RemoteNode | None:
+        """The link on which it was told, if any. Raises `StoreError`, with nothing changed."""
         remaining = {each: member for each, member in self.members.items() if each != name}
         fleet = self._engine.state.fleet
         drained = fleet.drained - {name, *(device.id for device in fleet.nodes[name].devices)}
@@ -84,6 +84,7 @@ class Roster:
             remote.stream.send(wire.Dismissed())
         self._engine.dispatch(events.NodeLeft(time.time(), name))
         self._engine.dispatch(events.Drained(time.time(), drained))
+        return remote
 
     async def attend(
         self, serve: Serve, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
