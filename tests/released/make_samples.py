@@ -81,6 +81,7 @@ def make(network, samples):
     submit("--gpu-mem", "20G", "--profile", "/mnt/sweep/profile.json", "--", "printenv", "KEPT")
     run("hold", "6")
     eventually((shared / "began").exists)
+    eventually((shared / "queue/attempts/5.1/status.json").exists)
     answers = {" ".join(words): json.loads(run(*words, "--json")) for words in ASKED}
     run("daemon", "stop")
     (shared / "gate").touch()
