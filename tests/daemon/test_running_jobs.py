@@ -12,7 +12,7 @@ import pytest
 from tests.standin.waiting import eventually
 
 DUMP = "import json, os, sys; print(json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]))"
-ADDED = {"MASTER_PORT", "PET_MASTER_PORT", "CUDA_VISIBLE_DEVICES", "PAGER"}
+ADDED = {"MASTER_PORT", "PET_MASTER_PORT", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "PAGER"}
 
 
 def test_submit_prints_only_the_id_and_show_has_every_documented_key(queue):

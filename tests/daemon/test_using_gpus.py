@@ -28,6 +28,17 @@ def visible(queue, **options):
     return queue.client.logs(job["id"]).split()
 
 
+def test_only_a_job_with_no_gpu_is_kept_to_a_thread_for_each_slot(nvml, queue, monkeypatch):
+    def threads(**options):
+        job = queue.finish(queue.sh("echo $OMP_NUM_THREADS", **options))
+        return queue.client.logs(job["id"]).strip()
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert (threads(gpus=0), threads(gpus=0, cpus=2), threads(gpus=1)) == ("1", "2", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    assert threads(gpus=0) == "7"
+
+
 def test_a_job_shows_the_occupancy_that_its_card_measured(make_nvml, queue):
     card = make_nvml(H100)[0]
     card.occupancy = 0.25

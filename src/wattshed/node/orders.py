@@ -57,6 +57,9 @@ def job_order(
     environment |= _visibility(gpus, all_gpus, settings.visible_devices == "uuid")
     if settings.share if spec.share is None else spec.share:
         environment = _ON_DEMAND | environment
+    if not job.needs.gpus:
+        # With a thread for each core, jobs side by side spend most of their time spinning.
+        environment.setdefault("OMP_NUM_THREADS", str(job.needs.cpus))
     if not spec.interactive:
         environment.setdefault("PAGER", "cat")
     if spans := len(attempt.placement) > 1:
