@@ -143,7 +143,7 @@ def test_a_system_cluster_runs_jobs_everywhere_and_loses_none(network):
     assert network.attempts_to_leave() == 0
     check_credentials(alder)
     for machine in (alder, birch):
-        search = "find", "/tmp", "-type", "s"
+        search = "find", "/tmp", "-type", "s", "-o", "-name", "sockets"
         assert "/sockets/raylet" in machine.call(*search).stdout
         assert machine.call(*search, user="ada", status=1).stdout == ""
     assert network.attempts_to_leave() == 0
