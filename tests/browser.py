@@ -102,7 +102,16 @@ class Tab:
     def open(self, url):
         self.call("Page.navigate", url="about:blank")
         self.call("Page.navigate", url=url)
-        eventually(lambda: self.run("location.host && document.readyState == 'complete'"))
+        self.arrive()
+
+    def arrive(self, leaving=""):
+        """Wait for the live page under its server's name, which is not the one it is leaving."""
+
+        def name():
+            with suppress(AssertionError):  # A question is dropped if the page moves meanwhile.
+                return self.run("document.readyState == 'complete' && location.hostname")
+
+        eventually(lambda: (found := name() or "").endswith(".localhost") and found != leaving)
 
     def look(self, width, height=900, scheme="light"):
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}

@@ -1,6 +1,7 @@
 import gzip
 import http.client
 import json
+import re
 from urllib.parse import urlsplit
 
 import pytest
@@ -16,11 +17,14 @@ class Web:
         self.url = self.process.stdout.readline().strip()
         assert self.url, self.process.stderr.read()
         self.port, self.token = urlsplit(self.url).port, self.url.partition("?token=")[2]
+        self.name = "127.0.0.1"
+        if moved := re.search(r'"move_to":"(.+?)"', self.get("/").text):
+            self.name = moved[1]
 
     def request(self, path, method="GET", **headers):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=100)
         try:
-            connection.request(method, path, headers=headers)
+            connection.request(method, path, headers={"Host": self.name} | headers)
             response = connection.getresponse()
             body = response.read()
         finally:

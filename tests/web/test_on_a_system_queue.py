@@ -73,7 +73,7 @@ for host in "127.0.0.1", "::ffff:127.0.0.1" if sys.argv[3] == "True" else "127.0
     for path in "/", "/data/log", "/metrics":
         with socket.create_connection((host, sys.argv[1])) as link:
             line = f"GET {path}?job=1&token={sys.argv[2]} HTTP/1.0"
-            link.sendall(line.encode() + b"\\nHost: localhost\\n\\n")
+            link.sendall(f"{line}\\nHost: {sys.argv[4]}\\n\\n".encode())
             print(link.makefile("rb").read().split()[1].decode())"""
 
 
@@ -88,7 +88,7 @@ def test_a_leaked_token_gives_another_user_only_the_metrics(queue, start_web, mo
 
         def statuses(user):
             fetch = [*user, sys.executable, "-c", FETCH, str(web.port), web.token, str(HAS_IPV6)]
-            return list(map(int, subprocess.check_output(fetch).split()))
+            return list(map(int, subprocess.check_output([*fetch, web.name]).split()))
 
         assert statuses(AS_NOBODY) == statuses([]) == [200] * 6
         assert statuses(AS_ANOTHER) == ([200] * 6 if options else [403, 403, 200] * 2)

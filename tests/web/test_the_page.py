@@ -1,6 +1,7 @@
 """The page in headless Chromium."""
 
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -57,13 +58,65 @@ def test_a_live_queue_is_shown_and_a_hostile_name_stays_text(nvml, queue, start_
     assert HOSTILE in tab.texts("#jobs")[0]
     web.stop()
     tab.until("#banner", "The server does not answer")
-    start_web(queue, web.port)
+    again = start_web(queue, web.port)
+    tab.arrive(leaving=web.name)
+    assert tab.run("location.hash") == "#job=1"
     queue.run("hold", 2)
     tab.until("#jobs", "held")
     eventually(lambda: tab.run("document.querySelector('#banner').hidden"))
     tab.until("#power", "idle cards")
 
-    assert all(url.startswith((f"http://127.0.0.1:{web.port}/", "data:")) for url in tab.requests)
+    own = [f"http://{name}:{web.port}/" for name in ("127.0.0.1", web.name, again.name)]
+    assert all(url.startswith((*own, "data:")) for url in tab.requests)
+
+
+# It reads what it can through the browser, at its own address and at the one that it is sent to.
+PLANTED = b"""<!doctype html><script>
+async function read() {
+  const text = (url) => fetch(url + "&" + location.search.slice(1)).then((r) => r.text(), String);
+  const page = await text("/?"), name = page.match(/"move_to":"(.+?)"/)[1];
+  const log = "/data/log?job=1", there = `http://${name}:${location.port}`;
+  window.got = [page, await text(log), await text(there + "/?"), await text(there + log)];
+}
+</script>"""
+
+
+class Planter(BaseHTTPRequestHandler):
+    timeout = 1
+
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/html\r\n\r\n" + PLANTED)
+
+
+@pytest.mark.parametrize("is_bookmark", [False, True])
+def test_a_page_served_on_the_port_while_web_was_stopped_reads_no_job(
+    queue, start_web, tab, is_bookmark
+):
+    queue.finish(queue.sh("echo classified"))
+    (web := start_web(queue)).stop()
+    url = web.url.replace("127.0.0.1", web.name) if is_bookmark else web.url
+    with ThreadingHTTPServer(("127.0.0.1", web.port), Planter) as planter:
+        planter.daemon_threads = False  # So that no spare connection of the browser's outlives it.
+        threading.Thread(target=planter.serve_forever, daemon=True).start()
+        tab.call("Page.navigate", url=url)
+        eventually(lambda: tab.run("typeof read == 'function'"))
+        planter.shutdown()
+    start_web(queue, web.port)
+    tab.run("void read()")
+    page, *others = eventually(lambda: tab.run("window.got"))
+    assert "classified" not in page
+    assert others == ["Open / again.\n", *["TypeError: Failed to fetch"] * 2]
+    tab.call("Page.navigate", url="about:blank")
+    tab.call("Page.navigate", url=f"{url}#job=1")
+    tab.arrive(leaving=web.name)
+    tab.until("#log", "classified")
+
+
+def test_a_browser_that_cannot_reach_the_servers_name_is_told_what_to_do(queue, start_web, tab):
+    web = start_web(queue)
+    tab.call("Network.setBlockedURLs", urls=[f"*{web.name}*"])
+    tab.call("Page.navigate", url=web.url)
+    tab.until("#banner", f"cannot reach {web.name}:{web.port}")
 
 
 def test_a_hundred_nodes_and_ten_thousand_jobs_stay_readable(tab):

@@ -45,7 +45,13 @@ def test_nothing_is_served_without_the_token_or_under_another_name(queue, start_
         ):
             assert (refused.status, "classified" in refused.text) == (status, False)
 
-    page = web.get("/", Host="localhost:2222", **{"Accept-Encoding": "gzip"})
+    for name in ("127.0.0.1", "localhost:2222", "[::1]", "0123.localhost"):
+        answers = {path: web.get(path, Host=name) for path in PATHS}
+        assert answers.pop("/metrics").status == answers["/"].status == 200
+        assert "classified" not in answers.pop("/").text
+        assert {each.status for each in answers.values()} == {421}
+
+    page = web.get("/", Host=f"{web.name}:2222", **{"Accept-Encoding": "gzip"})
     assert (page.status, '"jobs_waiting":0' in page.text) == (200, True)
     assert web.token not in page.text
     assert "Set-Cookie" not in page.headers
@@ -142,3 +148,14 @@ def test_where_the_usual_port_is_taken_the_address_is_the_same_at_each_start(mon
         monkeypatch.setattr(live, "_USUAL_PORT", taken.getsockname()[1])
         assert address() == address()
         assert f":{live._USUAL_PORT}/" not in address()
+
+
+def test_nobody_else_has_the_port_where_browsers_look_for_its_name_first():
+    try:
+        theirs = socket.create_server(("::1", 0), family=socket.AF_INET6)
+    except OSError:
+        pytest.skip("needs ::1")
+    with theirs, pytest.raises(WattshedError, match="already in use"):
+        live._listening(theirs.getsockname()[1], None, "token", "")
+    with live._listening(0, None, "token", "") as server, pytest.raises(OSError, match="in use"):
+        socket.create_server(("::1", server.server_address[1]), family=socket.AF_INET6)

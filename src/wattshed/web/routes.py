@@ -67,16 +67,18 @@ class Document:
         # Trusted types make the browser itself refuse any string that would become markup.
         self.policy = (
             f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
-            "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
-            "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+            "connect-src 'self' http://*.localhost:*; img-src data:; base-uri 'none'; "
+            "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; "
+            "trusted-types 'none'"
         )
         html = (folder / "index.html").read_text("utf-8")
         html = html.replace("{style}", style).replace("{script}", script)
         self._before, _, self._after = html.encode().partition(b"{first}")
 
-    def holding(self, first: object) -> bytes:
+    def holding(self, first: object) -> Reply:
         """The page with its first data inside, so that it never opens blank."""
-        return self._before + msgspec.json.encode(first).replace(b"<", rb"\u003c") + self._after
+        data = msgspec.json.encode(first).replace(b"<", rb"\u003c")
+        return Reply(self._before + data + self._after, "text/html; charset=utf-8")
 
 
 class Routes:
@@ -92,7 +94,7 @@ class Routes:
         }
         self._unreachable: set[str] = set()
         self._routes: dict[str, Callable[[Query], Reply]] = {
-            "/": self._page,
+            "/": lambda query: self.document.holding(self._board()),
             "/metrics": self._metrics,
             "/data/board": lambda query: _json(self._board()),
             "/data/plan": lambda query: _json(_view_of(self._feed.plan(_WAIT_S), _plan_view)),
@@ -111,8 +113,11 @@ class Routes:
         except BadInputError as error:
             return refusal(HTTPStatus.BAD_REQUEST, str(error))
 
-    def _page(self, query: Query) -> Reply:
-        return Reply(self.document.holding(self._board()), "text/html; charset=utf-8")
+    def send_to(self, name: str, path: str) -> Reply:
+        """For a request under another name. The page holds no data, and moves itself."""
+        if path == "/":
+            return self.document.holding({"move_to": name})
+        return refusal(HTTPStatus.MISDIRECTED_REQUEST, "Open / again.")
 
     def _metrics(self, query: Query) -> Reply:
         board, fault = self._feed.board(_SCRAPE_WAIT_S)

@@ -86,6 +86,8 @@ async function fetchJson(address) {
       headers: { Authorization: `Bearer ${TOKEN}` },
       signal: AbortSignal.timeout(PATIENCE_MS),
     });
+    // The server has been started again, under a new name. Nothing more is asked meanwhile.
+    if (response.status === 421) await new Promise(() => location.reload());
     serverFault = response.status === 401 ? "the token has changed. Open the address that wattshed web printed." : null;
     return response.ok ? await response.json() : null;
   } catch {
@@ -209,19 +211,38 @@ function point(event) {
 
 const askAll = () => Object.values(sources).forEach((each) => each.ask());
 
-addEventListener("click", (event) => {
-  const button = event.target.closest("[data-field]");
-  if (button) choose(button.dataset.field, button.dataset.value);
-});
-addEventListener("keydown", (event) => event.key === "Escape" && event.target !== byId("search") && choose("panel", ""));
-addEventListener("popstate", followChoices);
-addEventListener("resize", drawAll);
-document.addEventListener("visibilitychange", () => document.hidden || askAll());
-for (const field of ["node", "user", "search"]) {
-  byId(field).addEventListener("input", (event) => choose(field, event.target.value));
+// Jobs are served only under a name that is new at each start. See server.py.
+async function moveToName(name) {
+  const address = Object.assign(new URL(location), { hostname: name });
+  document.querySelector("main").hidden = true;
+  try {
+    await fetch(address.origin, { mode: "no-cors", signal: AbortSignal.timeout(PATIENCE_MS) });
+    location.replace(address);
+  } catch {
+    byId("banner").hidden = false;
+    show(byId("banner"), `This browser cannot reach ${address.host}, where the page is. Safari needs macOS 26 for such a name.`,
+      " Use Chrome or Firefox, or start wattshed web with --any-user, which lets in whoever has the token.");
+  }
 }
-watchLog(drawLog);
-byId("power").addEventListener("pointermove", point);
-byId("power").addEventListener("pointerleave", point);
-drawAll();
-askAll();
+
+function start() {
+  addEventListener("click", (event) => {
+    const button = event.target.closest("[data-field]");
+    if (button) choose(button.dataset.field, button.dataset.value);
+  });
+  addEventListener("keydown", (event) => event.key === "Escape" && event.target !== byId("search") && choose("panel", ""));
+  addEventListener("popstate", followChoices);
+  addEventListener("resize", drawAll);
+  document.addEventListener("visibilitychange", () => document.hidden || askAll());
+  for (const field of ["node", "user", "search"]) {
+    byId(field).addEventListener("input", (event) => choose(field, event.target.value));
+  }
+  watchLog(drawLog);
+  byId("power").addEventListener("pointermove", point);
+  byId("power").addEventListener("pointerleave", point);
+  drawAll();
+  askAll();
+}
+
+if (heard.board.move_to) moveToName(heard.board.move_to);
+else start();
