@@ -104,8 +104,8 @@ class Watch:
             self._check_reserved(job, job.live_attempt.devices, now_s)
             self._check_filler(state, job, now_s)
             own = [each for each in running if each.user == job.user and each.id in state.running]
-            quotas, gpus = self._world.settings.quotas_in_force, sum(map(_gpus, own))
-            most = quotas and job.needs.gpus and quotas.by_user[job.user].max_gpus
+            quotas, gpus = self._world.settings.quotas, sum(map(_gpus, own))
+            most = job.needs.gpus and quotas.of(job.user).max_gpus
             require(gpus <= (most or gpus), LIMITS, job.user, "holds", gpus)
             count = sum(each.spec.group == job.spec.group for each in own)
             require(count <= (job.spec.max_running or count), LIMITS, job.spec.group, "has", count)

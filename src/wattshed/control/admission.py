@@ -54,7 +54,7 @@ def find_devices(word: str, devices: Sequence[Device]) -> list[Device]:
     named = [
         d
         for d in devices
-        if word in (d.id, d.label, f"{d.node}/{d.label}") or (d.is_gpu and word == str(d.index))
+        if word in (d.id, d.label, d.full_label) or (d.is_gpu and word == str(d.index))
     ]
     if not named and len(word) > len("GPU-"):
         named = [device for device in devices if device.is_gpu and device.id.startswith(word)]

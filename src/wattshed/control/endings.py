@@ -54,8 +54,7 @@ def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
 
 def needs_after_overflow(job: Job, attempt: Attempt, cluster: Cluster) -> Needs:
     """The job's needs, raised above the card that it ran out of, if there is a larger one."""
-    cards = [cluster.devices[id] for id in attempt.devices if id in cluster.devices]
-    smallest = min((card.memory_bytes or 0 for card in cards), default=0)
+    smallest = min((card.memory_bytes or 0 for card in cluster.find(attempt.devices)), default=0)
     if not job.needs.gpus or not smallest:
         return job.needs
     # Cards of one size report slightly different totals.

@@ -36,10 +36,6 @@ class Configured(Event, frozen=True):
     # Without this only the quotas' time limits hold, as in a queue of one user.
     users_take_turns: bool = False
 
-    @property
-    def quotas_in_force(self) -> Quotas | None:
-        return self.quotas if self.users_take_turns else None
-
 
 class Submitted(Event, frozen=True):
     """Jobs that `admission` accepted and that are now on disk, new or to be run again.

@@ -1,7 +1,6 @@
 """Noticing a job that holds its GPUs unused or has hung, and acting on it after a warning."""
 
 from wattshed.control import lifecycle, suspension
-from wattshed.control.running import power
 from wattshed.control.running.record import Running
 from wattshed.control.state.queue_state import QueueState
 from wattshed.model.jobs.idle import Waste
@@ -30,12 +29,13 @@ def follow(state: QueueState, running: Running, sample: Sample) -> None:
     if not _calls_for_action(state, running, waste):
         running.warned_at_s = None
         if is_new:
-            _tell(state, running, news)
+            lifecycle.warn(state, running, Notice("idle", news))
     elif running.warned_at_s is None:
         running.warned_at_s = sample.at_s
         done = "stopped" if policy.action == "stop" else "suspended"
         when = format_duration(policy.notice_s)
-        _tell(state, running, f"{news}. Unless it works, it is {done} in {when}")
+        news += f". Unless it works, it is {done} in {when}"
+        lifecycle.warn(state, running, Notice("idle", news))
     elif sample.at_s - running.warned_at_s >= policy.notice_s:
         if policy.action == "stop":
             lifecycle.stop(state, job, waste.kind)
@@ -77,9 +77,3 @@ def _calls_for_action(state: QueueState, running: Running, waste: Waste) -> bool
         action == "suspend" and not suspension.refusal(state, running)
     )
     return is_sure and is_possible
-
-
-def _tell(state: QueueState, running: Running, news: str) -> None:
-    running.notice = f"this job {news}"
-    lifecycle.notify(state, running.job, Notice("idle", news))
-    power.adjust(state, running)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from wattshed.control import events, notices, sick_cards
+from wattshed.control import events, sick_cards
 from wattshed.control.endings import judge, needs_after_overflow
 from wattshed.control.instructions import RunHook, Start, Stop
 from wattshed.control.running import power, sharing
@@ -117,14 +117,21 @@ def end(state: QueueState, first: Job, ending: State, reason: str | None, at_s: 
                 pending.append((dependent, "cancelled", _needed(job.id, ending)))
         if job.spec.on_end:
             _owe(state, job, None)
-        for notice in notices.of_ending(state, job) if job.spec.notify else ():
+        for notice in state.notices.of_ending(job, state.jobs.values()):
             notify(state, job, notice)
 
 
 def notify(state: QueueState, job: Job, notice: Notice) -> None:
     """Tell the job's owner, if they asked to hear of such things."""
-    if state.group_news.take_if_news(job, notice.event):
+    if state.notices.take_if_news(job, notice.event):
         _owe(state, job, notice)
+
+
+def warn(state: QueueState, running: Running, notice: Notice) -> None:
+    """Write it in the job's log too."""
+    running.notice = f"this job {notice.text}"
+    notify(state, running.job, notice)
+    power.adjust(state, running)
 
 
 def _owe(state: QueueState, job: Job, notice: Notice | None) -> None:

@@ -109,7 +109,7 @@ def sampled(state: QueueState, event: events.Sampled) -> None:
     sample = running.with_total(sample)
     idling.follow(state, running, sample)
     time_limits.follow(state, running, sample)
-    devices = list(filter(None, map(state.cluster.devices.get, attempt.devices)))
+    devices = state.cluster.find(attempt.devices)
     running.observe(sample, devices, state.plan.pressure)
     power.apply_wanted(state, running, sample.at_s)
     if has_lesson := running.take_lesson():

@@ -56,7 +56,7 @@ def recover(state: "QueueState", jobs: Iterable[Job]) -> None:
 
 def with_blame(state: "QueueState", job: Job, outcome: Outcome) -> Outcome:
     """A crash on a card that is known to be sick is the card's."""
-    cards = filter(None, map(state.cluster.devices.get, job.attempts[-1].devices))
+    cards = state.cluster.find(job.attempts[-1].devices)
     sickness = next(filter(None, map(state.fleet.sickness, cards)), None)
     if sickness and _crashed(outcome):
         return replace(outcome, cause="sick_gpu", detail=sickness)
@@ -91,7 +91,7 @@ def forget(state: "QueueState", job: Job) -> None:
 def resume(state: "QueueState", cards: Iterable[str]) -> None:
     """The owner's word, which holds until the card's driver says something new."""
     quarantined, accepted = dict(state.fleet.health.quarantined), dict(state.fleet.health.accepted)
-    for card in filter(None, map(state.cluster.devices.get, cards)):
+    for card in state.cluster.find(cards):
         state.suspects.clear(card.id)
         quarantined.pop(card.id, None)
         if card.sickness:
@@ -175,7 +175,7 @@ def _quarantine(state: "QueueState", card: str) -> None:
 def _drop_outdated_acceptances(state: "QueueState") -> None:
     """Once a card is well, the same words from its driver would be news."""
     fleet = state.fleet
-    cards = filter(None, map(fleet.cluster.devices.get, fleet.health.accepted))
+    cards = fleet.cluster.find(fleet.health.accepted)
     if well := {card.id for card in cards if not card.sickness and card.node not in fleet.lost}:
         accepted = {id: text for id, text in fleet.health.accepted.items() if id not in well}
         state.change_fleet(health=replace(fleet.health, accepted=accepted))

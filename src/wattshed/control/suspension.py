@@ -55,7 +55,7 @@ def refusal(state: QueueState, running: Running, by_hand: bool = False) -> str |
 def sleep_refusal(state: QueueState, running: Running) -> str | None:
     """Why a service that gives up its own GPU memory cannot leave its cards."""
     attempt = running.attempt
-    devices = list(filter(None, map(state.cluster.devices.get, attempt.devices)))
+    devices = state.cluster.find(attempt.devices)
     reasons = (
         (running.job.spec.suspend is False, "it was submitted with --no-suspend"),
         (not attempt.can_suspend, "an older wattshed started it"),

@@ -1,7 +1,6 @@
 """Warning a job's owner that its time limit is near. Its supervisor keeps the limit itself."""
 
 from wattshed.control import lifecycle
-from wattshed.control.running import power
 from wattshed.control.running.record import Running
 from wattshed.control.state.queue_state import QueueState
 from wattshed.model.jobs.job import Job, Notice
@@ -23,9 +22,7 @@ def follow(state: QueueState, running: Running, sample: Sample) -> None:
         attempt.warned_of_limit_s = job.spec.time_limit_s
         state.jobs.save(job)
         news = f"will be stopped in {format_duration(left_s)}, at {description(job)}"
-        running.notice = f"this job {news}"
-        lifecycle.notify(state, job, Notice("time_limit", news))
-        power.adjust(state, running)
+        lifecycle.warn(state, running, Notice("time_limit", news))
 
 
 def is_near(job: Job) -> bool:

@@ -211,9 +211,7 @@ class Engine:
             instruction = replace(instruction, earlier=runs)
         notice = instruction.hook.notice if isinstance(instruction, RunHook) else None
         if isinstance(instruction, RunHook) and notice and notice.event == "group_ended":
-            job = instruction.job
-            tally = tally_of(self.store, job.user, job.spec.group, job.group_round)
-            instruction = replace(instruction, tally=tally)
+            instruction = replace(instruction, tally=tally_of(self.store, *instruction.job.round))
         match instruction:
             case Replan():
                 self.planner.request()

@@ -83,8 +83,8 @@ def _lanes(history: History) -> list[Lane]:
         for device, type_name in zip(entry.devices, entry.device_types, strict=True)
     }
     present = {
-        device.id: Lane(device.id, name, device.type)
-        for device, name in zip(history.devices, history.device_names(), strict=True)
+        device.id: Lane(device.id, device.full_label, device.type)
+        for device in history.devices
         if device.is_gpu or device.id in used
     }
     return [*present.values(), *(lane for id, lane in used.items() if id not in present)]

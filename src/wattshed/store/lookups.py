@@ -35,7 +35,7 @@ def rounds_of_group(store: Store, group: str) -> dict[str, list[list[int]]]:
     return {user: list(rounds.values()) for user, rounds in owners.items()}
 
 
-def tally_of(store: Store, user: str, group: str | None, number: int) -> dict[str, int]:
+def tally_of(store: Store, user: str, group: str, number: int) -> dict[str, int]:
     """How many jobs of a group's round are in each state."""
     tally = Counter[str]()
     # Counted apart, the jobs come from their index already in order.

@@ -3,11 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from wattshed.model.jobs.job import ENDED_STATES, Job
+from wattshed.model.jobs.job import ENDED_STATES, Job, Round
 from wattshed.store.database import IN_LIST, Store, listed, nodes_of, words_of
-
-# A user, the name of their group, and which use of that name it is.
-Round = tuple[str, str, int]
 
 
 class Filter(NamedTuple):

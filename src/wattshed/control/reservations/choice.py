@@ -58,7 +58,7 @@ def _fault(state: QueueState, card: Device) -> str | None:
     """Someone else's process is likely to have gone by then."""
     obstacle = state.fleet.obstacle(card)
     is_passing = obstacle == card.obstacle and (card.has_outsider or card.has_stray)
-    return f"{card.node}/{card.label}: {obstacle}" if obstacle and not is_passing else None
+    return f"{card.full_label}: {obstacle}" if obstacle and not is_passing else None
 
 
 def _leaves_by(state: QueueState, id: int, from_s: float, now_s: float) -> bool:

@@ -15,29 +15,22 @@ _NOTICE_S = 3600.0
 def review(state: QueueState, now_s: float) -> None:
     """After each event. The samples of the jobs in question keep this going."""
     coming = (r for r in state.reservations if r.from_s - _NOTICE_S <= now_s < r.until_s)
-    for id in dict.fromkeys(card for each in coming for card in each.devices):
-        for running in map(state.running.__getitem__, state.jobs_on(id)):
-            card, reservation = (
-                state.cluster.devices.get(id),
-                next_on(state, id, now_s, running.job),
-            )
-            if card and reservation and not (running.attempt.stopping or running.attempt.absence):
+    for card in state.cluster.find(dict.fromkeys(id for each in coming for id in each.devices)):
+        for running in map(state.running.__getitem__, state.jobs_on(card.id)):
+            reservation = next_on(state, card.id, now_s, running.job)
+            if reservation and not (running.attempt.stopping or running.attempt.absence):
                 _clear(state, running, card, reservation, now_s)
-
-
-def fate(state: QueueState, running: Running) -> str:
-    """What becomes of a job that is still there."""
-    if _is_to_be_suspended(state, running):
-        return "suspended until that ends"
-    return "stopped" if running.job.spec.interactive else "stopped and queued again"
 
 
 def warning(state: QueueState, running: Running) -> str | None:
     if (reservation := running.told_of) is None or reservation not in state.reservations:
         return None
+    fate = "stopped" if running.job.spec.interactive else "stopped and queued again"
+    if _is_to_be_suspended(state, running):
+        fate = "suspended until that ends"
     return (
         f'its GPU is reserved for "{reservation.name}" from {format_time(reservation.from_s)}. '
-        f"If it has not ended, it is {fate(state, running)}"
+        f"If it has not ended, it is {fate}"
     )
 
 

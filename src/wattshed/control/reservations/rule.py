@@ -54,7 +54,7 @@ def bar(state: QueueState, job: Job, card: Device, at_s: float) -> Reservation |
 
 def is_barred(state: QueueState, slot: Slot, at_s: float) -> bool:
     job = state.jobs.get(slot.job) if state.reservations else None
-    cards = filter(None, map(state.cluster.devices.get, slot.devices))
+    cards = state.cluster.find(slot.devices)
     return bool(job and job.needs.gpus and any(bar(state, job, card, at_s) for card in cards))
 
 

@@ -5,5 +5,4 @@ demands             what each is expected to need
 fleet               the nodes and their devices
 fair_share          how much each user has had
 watts_queue         jobs that wait for room in a power budget
-group_news          what each group's owner has been told
 """

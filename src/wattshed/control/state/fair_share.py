@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from wattshed.control.events import Configured
 from wattshed.model.jobs.users import Account, Quotas, Standing
 from wattshed.model.plan import Holding
 
@@ -13,14 +14,15 @@ class FairShare:
     So last week's work is not held against anyone, and nobody can save up a claim.
     """
 
-    def __init__(self, quotas: Callable[[], Quotas | None]) -> None:
-        self._quotas = quotas
+    def __init__(self, settings: Callable[[], Configured]) -> None:
+        self._settings = settings
         self.held: Counter[Account] = Counter()
         self._served_s: dict[Account, float] = {}
 
     @property
     def quotas(self) -> Quotas | None:
-        return self._quotas()
+        settings = self._settings()
+        return settings.quotas if settings.users_take_turns else None
 
     def charge(self, account: Account, device_s: float) -> None:
         if self.quotas and account in self._served_s:

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from wattshed.control.events import Configured
 from wattshed.control.instructions import Instruction, Replan, Save
+from wattshed.control.notices import Notices
 from wattshed.control.running.record import Running
 from wattshed.control.sick_cards import Suspects
 from wattshed.control.state.demands import Demands
 from wattshed.control.state.fair_share import FairShare
 from wattshed.control.state.fleet import Fleet
-from wattshed.control.state.group_news import GroupNews
 from wattshed.control.state.jobs import Jobs
 from wattshed.control.state.watts_queue import WattsQueue
 from wattshed.estimation.estimator import Estimator
@@ -52,10 +52,10 @@ class QueueState:
         self.estimator: Final = estimator
         self.jobs: Final = Jobs()
         self.demands: Final = Demands(self.jobs, estimator, lambda: (self.defaults, self.cluster))
-        self.fair_share: Final = FairShare(lambda: self.defaults.quotas_in_force)
+        self.fair_share: Final = FairShare(lambda: self.defaults)
         self.suspects: Final = Suspects()
         self.watts_queue: Final = WattsQueue()
-        self.group_news: Final = GroupNews()
+        self.notices: Final = Notices()
         self.running: Final[Mapping[int, Running]] = self._running
         # The records of attempts that are alive, but off their devices.
         self.suspended: Final[Mapping[int, Running]] = self._suspended

@@ -39,7 +39,7 @@ def drain(engine: Engine, call: Call, request: requests.Drain) -> list[DeviceVie
         # Resuming one device of a drained node leaves the node's other devices drained.
         spelled_out = {d.id for d in cluster.devices.values() if d.node in before}
         resumed = names | {d.id for d in cluster.devices.values() if d.node in names}
-        touched = {cluster.devices[id].node for id in resumed if id in cluster.devices}
+        touched = {device.node for device in cluster.find(resumed)}
         drained = (before | spelled_out) - resumed - touched
     try:
         call.store.save((), {"drained": sorted(drained)})
@@ -70,7 +70,7 @@ def device_labels(cluster: Cluster, ids: Sequence[str]) -> list[str]:
     devices = [cluster.devices.get(id, id) for id in ids]
     if len(cluster.nodes) == 1:
         return [each if isinstance(each, str) else each.label for each in devices]
-    return [each if isinstance(each, str) else f"{each.node}/{each.label}" for each in devices]
+    return [each if isinstance(each, str) else each.full_label for each in devices]
 
 
 def device_views(call: Call, everything: bool = False) -> list[DeviceView]:

@@ -169,7 +169,7 @@ def _slot(state: QueueState, job: Job, slot: Slot) -> SlotView:
 
 
 def _place(state: QueueState, ids: Sequence[str]) -> PlaceView:
-    devices = [state.cluster.devices[id] for id in ids if id in state.cluster.devices]
+    devices = state.cluster.find(ids)
     return {
         "node": devices[0].node if devices else None,
         "devices": ids,

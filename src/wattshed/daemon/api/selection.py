@@ -138,8 +138,7 @@ def latest_round(call: Call) -> list[int]:
 
 def _goes_on(call: Call, last: Job) -> bool:
     """Whether the round that this job of a group is in has yet to end."""
-    own = last.spec.group, last.group_round
-    return any((job.spec.group, job.group_round) == own for job in _recent(call, last.user))
+    return any(job.round == last.round for job in _recent(call, last.user))
 
 
 def _user_round(call: Call, user: str) -> int:

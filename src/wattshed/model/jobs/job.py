@@ -11,6 +11,8 @@ from wattshed.model.measurements.energy import Energy
 
 LiveState = Literal["queued", "held", "running", "paused", "suspended", "unreachable"]
 State = Literal[LiveState, "done", "failed", "cancelled", "lost"]
+# A user, the name of their group, and which use of that name it is.
+Round = tuple[str, str, int]
 
 ENDED_STATES: frozenset[State] = frozenset({"done", "failed", "cancelled", "lost"})
 
@@ -94,6 +96,11 @@ class Job(Struct, omit_defaults=True):
         attempt, needs = self.attempts[-1], self.needs
         own = attempt.devices if needs.gpus else ()
         return Needs(needs.gpus, needs.cpus, devices=own, node=attempt.node)
+
+    @property
+    def round(self) -> Round:
+        """Jobs in no group come under an empty name."""
+        return self.user, self.spec.group or "", self.group_round
 
     @property
     def awaited(self) -> tuple[int, ...]:

@@ -69,6 +69,10 @@ class Cluster:
         nodes = self.nodes.values()
         return Cluster(replace(node, devices=tuple(filter(keep, node.devices))) for node in nodes)
 
+    def find(self, ids: Iterable[str]) -> list[Device]:
+        """Those that are still here."""
+        return [self.devices[id] for id in ids if id in self.devices]
+
     def sites_for(self, needs: Needs) -> tuple[Site, ...]:
         """Where the job fits once others have left: pools, the fastest first, then mixed sites."""
         if needs not in self._sites:

@@ -97,6 +97,10 @@ class Device(Struct, frozen=True):
     def label(self) -> str:
         return f"{'gpu' if self.is_gpu else 'cpu'}{self.index}{self.part}"
 
+    @property
+    def full_label(self) -> str:
+        return f"{self.node}/{self.label}"
+
 
 class CardHealth(Struct, frozen=True):
     """What the queue has decided about cards, by id. It is stored."""

@@ -1,7 +1,5 @@
 """What the queue's devices did over a period, as the daemon tells it."""
 
-from collections import Counter
-
 from msgspec import Struct
 
 from wattshed.model.machines.device import Device
@@ -38,13 +36,3 @@ class History(Struct, frozen=True):
     @property
     def is_empty(self) -> bool:
         return not (self.entries or self.spans)
-
-    def device_names(self) -> list[str]:
-        """A name like "alder/gpu0" for each device. MIG slices share an index, so add a number."""
-        names = [f"{device.node}/{device.label}" for device in self.devices]
-        uses, seen = Counter(names), Counter[str]()
-        for index, name in enumerate(names):
-            if uses[name] > 1:
-                names[index] = f"{name}.{seen[name]}"
-                seen[name] += 1
-        return names

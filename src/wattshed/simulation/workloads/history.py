@@ -56,11 +56,13 @@ def _place(entry: Entry) -> tuple[int, int, int]:
 
 
 def _devices(history: History, on_gpus: bool) -> Iterable[WorkloadDevice]:
-    for device, name in zip(history.devices, history.device_names(), strict=True):
+    for device in history.devices:
         if device.is_gpu == on_gpus:
             type_name = device.type if on_gpus else _SLOT_TYPE
             idle_w = _idle_w(history, device.id)
-            yield WorkloadDevice(name, device.node, type_name, idle_w, device.memory_bytes)
+            yield WorkloadDevice(
+                device.full_label, device.node, type_name, idle_w, device.memory_bytes
+            )
 
 
 def _times_alone_s(history: History) -> dict[tuple[int, int, int], float]:

@@ -14,10 +14,10 @@ from wattshed.daemon.api.jobs.reading import RECENTLY_ENDED, without_the_back_of
 from wattshed.daemon.api.jobs.views import JobViews
 from wattshed.daemon.api.jobs.warnings import warnings_of
 from wattshed.model.deadlines import iso_time
-from wattshed.model.jobs.job import Job
+from wattshed.model.jobs.job import Job, Round
 from wattshed.model.views import Found, GroupView, Overview
 from wattshed.store import lookups
-from wattshed.store.search import EndedJobs, Filter, Round, large_rounds, users_of_jobs
+from wattshed.store.search import EndedJobs, Filter, large_rounds, users_of_jobs
 
 _LEAST_FOLDED = 11
 _MOST_GROUPS = 12
@@ -44,7 +44,7 @@ async def overview(checks: CodeChecks, call: Call, request: requests.List) -> Ov
         if len(ids) + len(folded) == most and not request.mine:
             break
     # A job that is idle, hung or on the wrong card keeps its own line.
-    started = (each.job for each in call.state.records() if _round_of(each.job) in folded)
+    started = (each.job for each in call.state.records() if each.job.round in folded)
     ids += [job.id for job in started if warnings_of(call.state, job, shown=False)]
     jobs = without_the_back_of_the_queue(call, jobs + call.jobs(ids), request.most_waiting)
     jobs.sort(key=lambda job: job.id)
@@ -73,7 +73,7 @@ def search(call: Call, request: requests.Search) -> Found:
     ids = ended.ids(states, max(first - len(front), 0), request.most - len(page))
     page += sorted(call.jobs(ids), key=lambda job: ids.index(job.id))
     members = _by_round(call.jobs_in_memory())
-    rounds = {(job.user, job.spec.group, job.group_round): None for job in front if job.spec.group}
+    rounds = {job.round: None for job in front if job.spec.group}
     rounds |= dict.fromkeys(ended.rounds(states, _MOST_GROUPS + 1))
     return {
         "jobs": JobViews(call).summaries(page),
@@ -81,28 +81,15 @@ def search(call: Call, request: requests.Search) -> Found:
         "total": total,
         "states": tally,
         "users": sorted(users_of_jobs(call.store)),
-        "groups": [
-            _group(
-                call,
-                outlook,
-                key,
-                members[key],
-            )
-            for key in list(rounds)[:_MOST_GROUPS]
-        ],
+        "groups": [_group(call, outlook, key, members[key]) for key in list(rounds)[:_MOST_GROUPS]],
         "has_more_groups": len(rounds) > _MOST_GROUPS,
     }
 
 
-def _round_of(job: Job) -> tuple[str, str | None, int]:
-    return job.user, job.spec.group, job.group_round
-
-
 def _by_round(jobs: Iterable[Job]) -> dict[Round, list[Job]]:
-    """Jobs in no group come under an empty name."""
     members = defaultdict(list)
     for job in jobs:
-        members[job.user, job.spec.group or "", job.group_round].append(job)
+        members[job.round].append(job)
     return members
 
 
