@@ -97,4 +97,5 @@ class Wake(Struct, frozen=True):
 
 
 NodeInstruction = Start | Adjust | Stop | SendSignal | Forget | RunHook
-Instruction = Save | NodeInstruction | Replan | Wake
+Action = NodeInstruction | Replan | Wake
+Instruction = Save | Action

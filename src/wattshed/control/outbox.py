@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from wattshed.control.instructions import Adjust, Instruction, RunHook, Save, Start, Stop
+from wattshed.control.instructions import Action, Adjust, Instruction, RunHook, Save, Start, Stop
 from wattshed.model.jobs.attempt import AttemptKey
 from wattshed.model.jobs.job import Job
 
@@ -16,7 +16,7 @@ class Outbox:
 
     def __init__(self, stored: Collection[Job]) -> None:
         self.unsaved: dict[int, Job] = {}
-        self._waiting: list[Instruction] = []
+        self._waiting: list[Action] = []
         # By job: its live attempt, as the disk has it, and that one's moves.
         self._on_disk = {job.id: job.key for job in stored if job.live_attempt}
         self._moves = {job.id: each.moves for job in stored if (each := job.live_attempt)}
@@ -37,10 +37,10 @@ class Outbox:
                 self._on_disk.pop(job.id, None)
         self.unsaved.clear()
 
-    def release(self) -> list[Instruction]:
+    def release(self) -> list[Action]:
         self._drop_overtaken()
         waiting, self._waiting = self._waiting, []
-        released: list[Instruction] = []
+        released: list[Action] = []
         unstarted: set[tuple[str, AttemptKey]] = set()
         for instruction in waiting:
             if not self.unsaved or self._needs_no_save(instruction, unstarted):
@@ -51,9 +51,7 @@ class Outbox:
                     unstarted.add((instruction.node, instruction.key))
         return released
 
-    def _needs_no_save(
-        self, instruction: Instruction, unstarted: set[tuple[str, AttemptKey]]
-    ) -> bool:
+    def _needs_no_save(self, instruction: Action, unstarted: set[tuple[str, AttemptKey]]) -> bool:
         """So on a full disk, running jobs are still followed, steered and cancelled."""
         if isinstance(instruction, Start):
             return self._on_disk.get(instruction.key.job) == instruction.key
@@ -68,7 +66,7 @@ class Outbox:
         """While an order waited, its attempt may have been written off, and its devices taken."""
         self._waiting = list(filter(self._still_stands, self._waiting))
 
-    def _still_stands(self, instruction: Instruction) -> bool:
+    def _still_stands(self, instruction: Action) -> bool:
         match instruction:
             case Start(node, key) | Adjust(node, key) if job := self.unsaved.get(key.job):
                 attempt = job.live_attempt if job.key == key else None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -11,23 +11,14 @@ from msgspec.structs import replace
 from wattshed.config.home import Home
 from wattshed.config.settings import Settings
 from wattshed.control import events
-from wattshed.control.instructions import (
-    Adjust,
-    Forget,
-    Instruction,
-    Replan,
-    RunHook,
-    SendSignal,
-    Start,
-    Stop,
-    Wake,
-)
+from wattshed.control.instructions import Action, NodeInstruction, Replan, RunHook, Start, Wake
 from wattshed.control.machine import Control
 from wattshed.control.outbox import Outbox
 from wattshed.daemon.planner import Planner
 from wattshed.daemon.traces import Traces
 from wattshed.estimation.estimator import Estimator
 from wattshed.estimation.history import History
+from wattshed.model.errors import WattshedError
 from wattshed.model.jobs.code import EarlierRun
 from wattshed.model.jobs.job import Job, State
 from wattshed.model.jobs.reservation import Reservation
@@ -72,10 +63,6 @@ class Engine:
     @property
     def settings(self) -> Settings:
         return self.agent.settings
-
-    @property
-    def unsaved(self) -> Mapping[int, Job]:
-        return self._outbox.unsaved
 
     async def begin(self) -> None:
         self.configure(self.settings)
@@ -128,18 +115,26 @@ class Engine:
 
     def jobs(self, ids: list[int]) -> list[Job]:
         """The jobs as they stand, in the order of their ids, whether in memory or on disk."""
-        known = {id: job for id in ids if (job := self.state.jobs.get(id) or self.unsaved.get(id))}
+        unsaved = self._outbox.unsaved
+        known = {id: job for id in ids if (job := self.state.jobs.get(id) or unsaved.get(id))}
         known |= {job.id: job for job in self.store.jobs(set(ids) - known.keys())}
         return [known[id] for id in sorted(known)]
 
     def jobs_in_memory(self) -> list[Job]:
         """Those that are unfinished, and those that have ended but are not yet saved."""
-        return list({**self.state.jobs, **self.unsaved}.values())
+        return list({**self.state.jobs, **self._outbox.unsaved}.values())
 
     def states(self, ids: Collection[int]) -> dict[int, State]:
         """How each job stands on disk. A pruned one that left no record was cancelled unstarted."""
         known = self.store.states(ids)
         return {id: known.get(id, "cancelled") for id in ids}
+
+    def save_facts(self, **facts: object) -> None:
+        """For a request whose change takes effect only once it is stored."""
+        try:
+            self.store.save((), facts)
+        except StoreError as error:
+            raise WattshedError(f"nothing was changed: {error}.") from None
 
     def save_history(self) -> None:
         """History is saved now and then, since a crash costs only a few lessons."""
@@ -158,7 +153,7 @@ class Engine:
         self.agent.close()
 
     def _save(self) -> None:
-        jobs, health = list(self.unsaved.values()), self.state.fleet.health
+        jobs, health = list(self._outbox.unsaved.values()), self.state.fleet.health
         facts = {} if health == self._saved_health else {"card_health": health}
         try:
             if jobs or facts:
@@ -205,25 +200,25 @@ class Engine:
         start_s, end_s = min(times_s)[0], max(end_s for _, end_s in times_s)
         return (EarlierRun(job.id, spec.command, spec.directory, start_s, end_s, is_sibling=True),)
 
-    def _carry_out(self, instruction: Instruction) -> None:
-        if isinstance(instruction, Start) and instruction.job.spec.code:
-            runs = self._earlier_runs(instruction.job) + self._sibling_run(instruction.job)
-            instruction = replace(instruction, earlier=runs)
-        notice = instruction.hook.notice if isinstance(instruction, RunHook) else None
-        if isinstance(instruction, RunHook) and notice and notice.event == "group_ended":
-            instruction = replace(instruction, tally=tally_of(self.store, *instruction.job.round))
-        match instruction:
-            case Replan():
-                self.planner.request()
-            case Wake():
-                self._wake_at(instruction.at_s)
-            # A node that is out of reach is told all that still matters when it joins again.
-            case Start() | RunHook() if node := self.nodes.get(instruction.node):
-                node.carry_out(instruction, self.store.environment(instruction.job.environment))
-            case Adjust() | Stop() | SendSignal() | Forget() if node := self.nodes.get(
-                instruction.node
-            ):
-                node.carry_out(instruction, {})
+    def _carry_out(self, action: Action) -> None:
+        if isinstance(action, Replan):
+            self.planner.request()
+        elif isinstance(action, Wake):
+            self._wake_at(action.at_s)
+        # A node that is out of reach is told all that still matters when it joins again.
+        elif node := self.nodes.get(action.node):
+            job = action.job if isinstance(action, Start | RunHook) else None
+            environment = self.store.environment(job.environment) if job else {}
+            node.carry_out(self._completed(action), environment)
+
+    def _completed(self, action: NodeInstruction) -> NodeInstruction:
+        """With what `control` cannot know, since it is in the store."""
+        match action:
+            case Start(job=job) if job.spec.code:
+                return replace(action, earlier=self._earlier_runs(job) + self._sibling_run(job))
+            case RunHook(job=job, hook=hook) if hook.notice and hook.notice.event == "group_ended":
+                return replace(action, tally=tally_of(self.store, *job.round))
+        return action
 
     def _wake_at(self, at_s: float) -> None:
         if self._alarm:

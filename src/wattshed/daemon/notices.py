@@ -1,6 +1,5 @@
-"""The daemon's part in notifications: a new job's events, deadlines at risk, a group's tally."""
+"""The daemon's part in notifications: a new job's events, and deadlines at risk."""
 
-import time
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
@@ -8,8 +7,7 @@ from msgspec.structs import replace
 
 from wattshed.control import events
 from wattshed.daemon.api.context import Call
-from wattshed.daemon.api.jobs.outlook import earliest_end_s
-from wattshed.daemon.api.plan import lateness_s
+from wattshed.daemon.api.jobs.forecast import Forecast
 from wattshed.daemon.engine import Engine
 from wattshed.model.deadlines import format_time
 from wattshed.model.errors import MissingExtraError
@@ -42,27 +40,17 @@ def choose_events(call: Call, jobs: Sequence[Job], environment: Mapping[str, str
 
 
 def watch_deadlines(engine: Engine) -> None:
-    state, now_s = engine.state, time.time()
-    watched = {
-        job.id: deadline_s
-        for job in state.jobs.unended(state.jobs)
-        if (deadline_s := job.spec.deadline_s) is not None
-        and "deadline_at_risk" in (job.spec.notify or ())
-        and job.warned_of_deadline_s != deadline_s
-    }
-    late_s = lateness_s(state, engine.planner.forecast()) if watched else {}
-    texts = {}
-    for id, deadline_s in watched.items():
-        end_s = state.holding(id).end_s if id in state.running else None
-        by_s = end_s - deadline_s if end_s else late_s.get(id)
-        if state.jobs[id].state == "held":
-            by_s = earliest_end_s(state, state.jobs[id], now_s) - deadline_s
-        if deadline_s < now_s:
-            texts[id] = f"has passed its deadline of {format_time(deadline_s)}"
-        elif by_s and by_s > 0:
-            texts[id] = (
+    state, forecast, texts = engine.state, Forecast(engine), {}
+    for job in state.jobs.unended(state.jobs):
+        deadline_s, is_asked = job.spec.deadline_s, "deadline_at_risk" in (job.spec.notify or ())
+        if deadline_s is None or not is_asked or job.warned_of_deadline_s == deadline_s:
+            continue
+        if deadline_s < forecast.now_s:
+            texts[job.id] = f"has passed its deadline of {format_time(deadline_s)}"
+        elif late_s := forecast.late_s(job):
+            texts[job.id] = (
                 f"will probably miss its deadline of {format_time(deadline_s)}, by about "
-                f"{format_duration(by_s)}. See: wattshed explain {id}"
+                f"{format_duration(late_s)}. See: wattshed explain {job.id}"
             )
     if texts:
-        engine.dispatch(events.DeadlinesAtRisk(now_s, texts))
+        engine.dispatch(events.DeadlinesAtRisk(forecast.now_s, texts))

@@ -31,14 +31,9 @@ class Traces:
 
     def add(self, event: Sampled) -> None:
         job, sample = self._state.jobs.get(event.key.job), event.sample
-        if (
-            job
-            and job.key == event.key
-            and job.live_attempt
-            and job.live_attempt.node == event.node
-        ):
-            if self._store.is_suspect:  # It may be unreadable, and the daemon is about to check it.
-                return
+        attempt = job.live_attempt if job and job.key == event.key else None
+        # A suspect store may be unreadable, and the daemon is about to check it.
+        if job and attempt and attempt.node == event.node and not self._store.is_suspect:
             _, trace = self._unsaved.setdefault(job.id, (time.monotonic(), self.of(job.id)))
             utilization = sample.activity.utilization if sample.activity else None
             trace.add(sample.wall_s, job.energy.total_j, utilization, sample.metrics)

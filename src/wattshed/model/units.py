@@ -73,10 +73,10 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(rf"{_NUMBER} *(?:([kmgt])(?:i?b?)|b)", text.strip().lower())
     if not match:
         raise BadInputError(f'{quoted(text)} is not a size with a unit. Try "20G" or "512M".')
-    size = round(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    size: int = round(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
     if size > MAX_SIZE_BYTES:
         raise BadInputError(f"{quoted(text)} is larger than any machine.")
-    return int(size)
+    return size
 
 
 def parse_percent(text: str) -> float:

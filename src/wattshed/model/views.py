@@ -128,35 +128,38 @@ class AttemptView(RunView, EnergyView):
     git: GitView | None
 
 
-class JobDetail(JobView):
+class JobWithOptions(JobView):
+    gpu_types: Sequence[str]
+    cpus: int | None
+    mem_bytes: int | None
+    node_count: int
+    time_limit_s: float | None
+    begin: str | None
+    after: Sequence[int]
+    after_any: Sequence[int]
+    after_failure: Sequence[int]
+
+
+class JobDetail(JobWithOptions):
     estimate_source: str | None
     progress_source: str | None
     steps_done: float | None
     steps_total: float | None
-    gpu_types: Sequence[str]
     gpu_mem_bytes: int | None
-    cpus: int | None
-    mem_bytes: int | None
     expect_s: float | None
-    time_limit_s: float | None
     grace_s: float
     retries: int
     restartable: bool
     suspend: bool | None
     reservation: str | None
     interactive: bool
-    after: Sequence[int]
-    after_any: Sequence[int]
-    after_failure: Sequence[int]
-    begin: str | None
     service: bool
-    node_count: int
     git: GitView | None
     attempts: Sequence[AttemptView]
     socket: str | None
 
 
-class JobRecord(JobView):
+class JobRecord(JobWithOptions):
     """For Slurm's commands, which list more of each job than `ls` does. No command prints it."""
 
     array: int | None
@@ -164,16 +167,7 @@ class JobRecord(JobView):
     labels: Mapping[str, str]
     output: str | None
     error: str | None
-    gpu_types: Sequence[str]
-    cpus: int | None
-    mem_bytes: int | None
-    node_count: int
     max_running: int | None
-    time_limit_s: float | None
-    begin: str | None
-    after: Sequence[int]
-    after_any: Sequence[int]
-    after_failure: Sequence[int]
     stopping: StopReason | None
     stopped: StopReason | None
     signal: str | None

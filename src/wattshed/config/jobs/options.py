@@ -51,7 +51,6 @@ class Option:
     owner_only = False  # It runs code as the job's owner, so an admin may not edit it.
     shell = True  # `wattshed shell` takes it.
     replica = True  # `[managed]` in a service file takes it.
-    shown = False  # `show` gives the field as it was submitted.
 
     def __init__(
         self, name: str, read: Reader, metavar: str | None, text: str, **traits: object
@@ -240,7 +239,7 @@ SECTIONS = {
     "where": (
         Option("gpus", _integer(0), "N", "how many GPUs (default 1; 0 for none)"),
         Option("gpu_type", _names(200), "TYPES", "only these types, as in A100,V100",
-               field="gpu_types", repeats=True, shown=True),
+               field="gpu_types", repeats=True),
         Option("gpu_mem", _size, "SIZE", "only GPUs with this much memory", field="gpu_mem_bytes"),
         Option("device", _names(1000), "DEVICES", "only these GPUs, by index or UUID",
                field="devices", repeats=True),
@@ -248,12 +247,12 @@ SECTIONS = {
         Option("cpus", _integer(1), "N", "reserve N of the host's CPUs",
                flags="--cpus --cpus-per-task"),
         Option("mem", _size, "SIZE", "host memory to reserve; past it, it is killed",
-               field="mem_bytes", shown=True),
+               field="mem_bytes"),
         Option("node", read_name, "NAME", "only on this machine"),
         Option("nodes", _integer(1), "N", "span N machines, each with what the rest asks",
                shell=False),
         Option("share", _flag, None, "may share its GPU with another job that may", negates=True),
-        Option("reservation", read_name, "NAME", "run on the GPUs of this reservation", shown=True),
+        Option("reservation", read_name, "NAME", "run on the GPUs of this reservation"),
         Option("gres", _gres, "SPEC", "as in Slurm: gpu:a100:2", field=None),
     ),
     "when": (
@@ -262,7 +261,7 @@ SECTIONS = {
         Option("deadline", _instant, "WHEN", 'as in 6h, 18:00 or "fri 9am"',
                field="deadline_s", edit=RUNNING),
         Option("expect", read_positive_duration, "DURATION", "your guess of the run time",
-               field="expect_s", edit=RUNNING, shown=True),
+               field="expect_s", edit=RUNNING),
         Option("steps", _integer(1, 10**18), "N", "the total of a count that the job prints",
                edit=RUNNING, shell=False),
         Option("priority", _integer(-_MAX_COUNT), "N", "higher goes first (default 0)",
@@ -276,18 +275,18 @@ SECTIONS = {
     ),
     "ending": (
         Option("time_limit", read_positive_duration, "DURATION", "stop after this long",
-               field="time_limit_s", flags="--time-limit --time", edit=RUNNING, shown=True),
+               field="time_limit_s", flags="--time-limit --time", edit=RUNNING),
         Option("signal", _signal, "NAME@DURATION", "warn it this long before its time limit"),
         Option("grace", read_duration, "DURATION", "from TERM to KILL (30s; restartable 5m)",
                field="grace_s"),
         Option("retries", _integer(0, 1000), "N", "run again after a failure, up to N times",
-               edit=RUNNING, shell=False, shown=True),
+               edit=RUNNING, shell=False),
         Option("restartable", _flag, None, "may be stopped and started again",
-               edit=RUNNING, shell=False, shown=True),
+               edit=RUNNING, shell=False),
         Option("suspend", _flag, None, "may be suspended (the default, where allowed)",
-               negates=True, edit=RUNNING, shown=True),
+               negates=True, edit=RUNNING),
         Option("service", _flag, None, "has no end; restartable jobs yield to it",
-               edit=NEVER, shell=False, replica=False, shown=True),
+               edit=NEVER, shell=False, replica=False),
         Option("notify", read_events, "EVENTS", "tell you of these, as in failed,ended; or none",
                repeats=True, edit=RUNNING, owner_only=True),
         Option("on_end", packed, "COMMAND", "a shell command to run when the job ends",

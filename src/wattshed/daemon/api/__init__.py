@@ -5,6 +5,5 @@
 jobs/       list, search, show, wait and log
 submission  submit, and changes: cancel, hold, release, edit and retry. They keep to `limits`,
             store `code`, keep to `visibility`, and find the jobs that a word means in `selection`
-plan, devices, reservations, nodes, history and doctor have the requests about each. `enforcement`
-is doctor's too
+plan, devices, reservations, services, nodes, history and doctor have the requests about each
 """

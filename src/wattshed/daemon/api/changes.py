@@ -22,7 +22,7 @@ from wattshed.daemon.api.jobs.views import JobViews
 from wattshed.daemon.api.plan import deadline_warnings
 from wattshed.daemon.api.reservations import check_use
 from wattshed.daemon.api.selection import select_permitted
-from wattshed.daemon.api.submission import claim_outputs, enqueue, require_room, unsuccessful
+from wattshed.daemon.api.submission import claim_outputs, enqueue, require_disk_space
 from wattshed.daemon.engine import Engine
 from wattshed.model.errors import BadInputError, WattshedError, located
 from wattshed.model.jobs.job import Job
@@ -139,7 +139,7 @@ def edit(engine: Engine, call: Call, request: requests.Edit) -> object:
 
 def retry(engine: Engine, call: Call, request: requests.Retry) -> object:
     """It answers as `edit` does. Jobs that were cancelled for these run again too."""
-    require_room(engine)
+    require_disk_space(engine)
     named = _to_retry(call, request)
     _check_bulk(request.fields, len(named))
     jobs = [_revived(call, job, request.fields) for job in named]
@@ -245,7 +245,8 @@ def _cancelled_for(call: Call, retried: list[Job]) -> list[Job]:
                 dependents[id].append(job)
     revived = {job.id: job for job in retried}
     frontier = list(revived)
-    failed = unsuccessful(call, dependents.keys()).keys() - revived.keys()
+    states = call.states(dependents.keys() - revived.keys())
+    failed = {id for id, state in states.items() if state in ("failed", "cancelled", "lost")}
     while frontier:
         for job in dependents.pop(frontier.pop(), ()):
             if job.id not in revived and failed.isdisjoint(job.after):

@@ -113,7 +113,7 @@ class CodeChecks:
         waiting = {
             code_name(job): job
             for job in jobs
-            if job.spec.code and job.state in ("queued", "held") and call.may_touch(job)
+            if job.spec.code and job.is_waiting and call.may_touch(job)
         }
         self._looks = {name: look for name, look in self._looks.items() if not look.done()}
         fresh = {

@@ -78,13 +78,22 @@ class Call:
 def is_among(user: str, names: Collection[str]) -> bool:
     """`names` are users', and groups' with a % in front."""
     with suppress(KeyError):
-        return user in names or not set(map(gid_of, names)).isdisjoint(
+        return user in names or not set(map(_gid_of, names)).isdisjoint(
             os.getgrouplist(user, pwd.getpwnam(user).pw_gid)
         )
     return False
 
 
-def gid_of(name: str) -> int | None:
+def unknown_kind(name: str) -> str | None:
+    """For a name that this host does not know: "user", or with a % in front, "group"."""
+    kind, find = ("group", grp.getgrnam) if name.startswith("%") else ("user", pwd.getpwnam)
+    with suppress(KeyError, ValueError):
+        find(name.removeprefix("%"))
+        return None
+    return kind
+
+
+def _gid_of(name: str) -> int | None:
     with suppress(KeyError, ValueError):
         return grp.getgrnam(name[1:]).gr_gid if name.startswith("%") else None
     return None

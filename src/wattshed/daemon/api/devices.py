@@ -12,7 +12,7 @@ from wattshed.daemon.api import requests
 from wattshed.daemon.api.context import Call
 from wattshed.daemon.engine import Engine
 from wattshed.model.deadlines import format_near
-from wattshed.model.errors import BadInputError, WattshedError, suggestion
+from wattshed.model.errors import BadInputError, suggestion
 from wattshed.model.jobs.reservation import Reservation
 from wattshed.model.machines.cluster import Cluster
 from wattshed.model.machines.device import Device
@@ -20,7 +20,6 @@ from wattshed.model.measurements.readings import GpuReading
 from wattshed.model.text import quoted
 from wattshed.model.views import DeviceState, DeviceView
 from wattshed.node.agent.agent import Agent
-from wattshed.store.database import StoreError
 
 _STATES: dict[str, DeviceState] = {UNREACHABLE: "unreachable", DRAINED: "drained"}
 
@@ -41,10 +40,7 @@ def drain(engine: Engine, call: Call, request: requests.Drain) -> list[DeviceVie
         resumed = names | {d.id for d in cluster.devices.values() if d.node in names}
         touched = {device.node for device in cluster.find(resumed)}
         drained = (before | spelled_out) - resumed - touched
-    try:
-        call.store.save((), {"drained": sorted(drained)})
-    except StoreError as error:
-        raise WattshedError(f"nothing was changed: {error}.") from None
+    engine.save_facts(drained=sorted(drained))
     engine.dispatch(events.Drained(time.time(), frozenset(drained)))
     if request.resume:  # A sick card must be named: resuming its node leaves it out.
         engine.dispatch(events.Resumed(time.time(), tuple(sorted(names - cluster.nodes.keys()))))

@@ -1,62 +1,64 @@
 """What is wrong with this queue, and what to do about it."""
 
 import asyncio
-import grp
 import os
-import pwd
+import resource
 import shutil
 from collections.abc import Iterator
+from itertools import chain
 
 from wattshed.config.home import Home, on_network_filesystem
 from wattshed.control.running.budget import excess_w
 from wattshed.daemon.api import requests
-from wattshed.daemon.api.context import Call
+from wattshed.daemon.api.context import Call, unknown_kind
 from wattshed.daemon.api.devices import device_labels, device_views
-from wattshed.daemon.api.enforcement import enforcement
 from wattshed.daemon.api.jobs.reasons import waiting_for
-from wattshed.daemon.api.submission import lack_of_room
+from wattshed.daemon.api.submission import lack_of_disk_space
 from wattshed.daemon.cluster.head import Head
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.maintenance import Reloader
+from wattshed.daemon.systemd import is_lingering, removes_shared_memory
 from wattshed.host.inheritance import restrictions
 from wattshed.model.machines.type_names import short_type
 from wattshed.model.measurements.readings import Reading
 from wattshed.model.text import counted, quoted
 from wattshed.model.units import format_size
 from wattshed.model.views import DeviceView, Finding, Severity
+from wattshed.node.agent.agent import Agent
 from wattshed.node.agent.allocation import Allocation
 from wattshed.node.agent.inventory import is_named
+from wattshed.node.agent.limits import device_numbers
 from wattshed.node.agent.supervisors import BROKEN_INSTALL
 
 # Each a topic, a status and a message.
 Findings = Iterator[tuple[str, Severity, str]]
 _LOW_FREE_BYTES = 1 << 30
 _MOST_SKEW_S = 2.0
+_POLLED = "--mem is enforced by polling"
 
 
 async def doctor(
     engine: Engine, head: Head, reloader: Reloader, call: Call, request: requests.Request
 ) -> list[Finding]:
-    await engine.agent.check_power(again=True)
-    await engine.agent.check_install()
-    await engine.agent.refresh(fresh=True)
-    here = f"{head.name}: " if len(call.state.fleet.nodes) > 1 else ""
-    enforced = await asyncio.to_thread(enforcement, engine.agent, here)
+    agent = engine.agent
+    await agent.check_power(again=True)
+    await agent.check_install()
+    await agent.refresh(fresh=True)
+
+    def of_node(name: str, *findings: Findings) -> Findings:
+        where = f"{name}: " if len(call.state.fleet.nodes) > 1 else ""
+        return ((topic, status, where + text) for topic, status, text in chain(*findings))
+
+    limits = _cgroups(agent), _device_filter(agent), _logouts(agent), _locked_memory(agent)
+    enforced = await asyncio.to_thread(list, of_node(head.name, *limits))  # It waits for systemd.
     found = [*_settings(call, head.name, reloader.settings_fault), *_storage(engine)]
     found += _cluster(call.home, head)
     views = device_views(call, everything=True)
     for name, node in call.nodes.items():
         own = [view for view in views if view["node"] == name]
-        where = f"{name}: " if len(call.state.fleet.nodes) > 1 else ""
-        for topic, status, message in (*_devices(node.reading, own), *_energy(node.reading)):
-            found.append((topic, status, where + message))
-    found += [
-        *_sick_cards(call),
-        *_power(call),
-        *_jobs(call),
-        *enforced,
-        *_inheritance(engine.agent.allocation),
-    ]
+        found += of_node(name, _devices(node.reading, own), _energy(node.reading))
+    found += chain(_sick_cards(call), _power(call), _jobs(call))
+    found += chain(enforced, _inheritance(agent.allocation))
     return [Finding(topic=topic, status=status, message=text) for topic, status, text in found]
 
 
@@ -68,17 +70,14 @@ def _settings(call: Call, node: str, fault: str | None) -> Findings:
         if name not in known and name.split(".")[0] not in known:
             yield "settings", "note", f"[node.{name}] matches no machine. This one is {node}."
     for name in dict.fromkeys([*call.settings.users.admins, *call.settings.user]):
-        kind, find = ("group", grp.getgrnam) if name.startswith("%") else ("user", pwd.getpwnam)
-        try:
-            find(name.removeprefix("%"))
-        except (KeyError, ValueError):
+        if kind := unknown_kind(name):
             message = f"{quoted(name)} is in the settings, but is no {kind} of {node}."
             yield "settings", "note", message
 
 
 def _storage(engine: Engine) -> Findings:
     path, free_bytes = engine.home.path, shutil.disk_usage(engine.home.path).free
-    if cause := lack_of_room(engine):
+    if cause := lack_of_disk_space(engine):
         yield "disk", "problem", f"{cause}. No job is accepted until there is room."
     else:
         status: Severity = "ok" if free_bytes > _LOW_FREE_BYTES else "note"
@@ -204,3 +203,52 @@ def _jobs(call: Call) -> Findings:
     if stuck := [job for job in queued if not state.usable.sites_for(job.needs)]:
         first = f"job {stuck[0].id}: {waiting_for(state, stuck[0])}"
         yield "jobs", "note", f"{counted(len(stuck), 'job')} cannot start; {first}"
+
+
+def _cgroups(agent: Agent) -> Findings:
+    delegation, without = agent.scope.delegation, f"{_POLLED}, and --cpus is not enforced"
+    if delegation.folder:
+        memory = "the kernel enforces --mem" if "memory" in delegation.controllers else _POLLED
+        cpus = "weighs its CPU time" if "cpu" in delegation.controllers else "is not enforced"
+        status: Severity = "ok" if len(delegation.controllers) == 2 else "note"
+        yield "enforced", status, f"each job has a cgroup: {memory}, and --cpus {cpus}."
+    elif delegation.fault:
+        yield "enforced", "note", f"{without}. Jobs get no cgroup: {delegation.fault}"
+    else:
+        yield "enforced", "ok", f"{without}. For cgroups, under systemd: {_install(agent)}"
+
+
+def _device_filter(agent: Agent) -> Findings:
+    delegation, gpus = agent.scope.delegation, agent.reading.gpus
+    if not gpus:
+        return
+    is_open = "a job can open GPUs that it was not given"
+    if not agent.home.system:
+        yield "enforced", "ok", f"{is_open}. Only a system queue can prevent that."
+    elif not delegation.filters_devices:
+        yield "enforced", "note", f"{is_open}: {delegation.fault or 'it has no cgroup'}."
+    elif unknown := sorted({f"gpu{gpu.index}" for gpu in gpus if not device_numbers(gpu)}):
+        yield "enforced", "note", f"{is_open}: {', '.join(unknown)}, with no known device file."
+    else:
+        yield "enforced", "ok", "a job can open only the GPUs that it was given."
+
+
+def _logouts(agent: Agent) -> Findings:
+    if agent.home.system and removes_shared_memory():
+        message = "a logout deletes the shared memory of that user's jobs (logind's RemoveIPC)."
+        yield "systemd", "problem", f"{message} Run: {_install(agent)}"
+    if not agent.home.system and agent.scope.unit and not is_lingering():
+        yield "systemd", "problem", "your jobs end when you log out. Run: loginctl enable-linger"
+
+
+def _locked_memory(agent: Agent) -> Findings:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit >= 0 and agent.reading.gpus and (agent.home.system or agent.scope.unit):
+        message = f"jobs may lock {format_size(limit)} of memory. NCCL over InfiniBand needs more."
+        repair = "An admin can set LimitMEMLOCK=infinity for user@.service."
+        repair = f"Under systemd, run: {_install(agent)}" if agent.home.system else repair
+        yield "systemd", "note", f"{message} {repair}"
+
+
+def _install(agent: Agent) -> str:
+    return "sudo " * agent.home.system + "wattshed daemon install"

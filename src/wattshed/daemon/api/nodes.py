@@ -10,10 +10,9 @@ from wattshed.daemon.api.context import Call
 from wattshed.daemon.cluster.head import Head
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.maintenance import Stop
-from wattshed.model.errors import BadInputError, WattshedError, suggestion
+from wattshed.model.errors import BadInputError, suggestion
 from wattshed.model.text import counted, quoted
 from wattshed.model.views import DaemonStatus, Departure, NodeView, Status
-from wattshed.store.database import StoreError
 
 
 def list_nodes(head: Head, call: Call, request: requests.Request) -> list[NodeView]:
@@ -69,10 +68,7 @@ async def leave(engine: Engine, head: Head, call: Call, request: requests.Leave)
             f"{name} is out of reach, and may still be running {counted(len(jobs), 'job')}. "
             "With --force they count as lost."
         )
-    try:
-        remote = head.dismiss(name)
-    except StoreError as error:
-        raise WattshedError(f"nothing was changed: {error}.") from None
+    remote = head.dismiss(name)
     call.commit(engine)
     if tied := [j.id for j in call.state.jobs.values() if j.spec.node == name and not j.ended]:
         call.warnings.append(

@@ -83,14 +83,14 @@ async def explain(call: Call, request: requests.Selection) -> Explanation:
 def deadline_warnings(call: Call, new: Sequence[Job]) -> list[str]:
     """For jobs just submitted: those that look late, and the others that they make late."""
     state, forecast, ids = call.state, call.planner.forecast(), {job.id for job in new}
-    late_s = lateness_s(state, forecast)
+    late_s = _lateness_s(state, forecast)
     warnings = [
         text for job in new for text in _own_warning(state, job, late_s.get(job.id), forecast.at_s)
     ]
     if late_s.keys() - ids:
         snapshot = take_snapshot(state, forecast.at_s, forecast=True)
         others = [demand for demand in snapshot.waiting if demand.job not in ids]
-        before = lateness_s(state, plan_at_once(replace(snapshot, waiting=others)))
+        before = _lateness_s(state, plan_at_once(replace(snapshot, waiting=others)))
         warnings += [
             f"this puts the deadline of job {id} ({state.jobs[id].spec.name}) at risk."
             for id in sorted(late_s.keys() - ids - before.keys())
@@ -117,7 +117,7 @@ def allocation_warnings(call: Call, new: Sequence[Job], allocation: Allocation |
 
 
 def _own_warning(state: QueueState, job: Job, late_s: float | None, now_s: float) -> Iterator[str]:
-    if job.spec.deadline_s is None or job.state not in ("queued", "held"):
+    if job.spec.deadline_s is None or not job.is_waiting:
         return
     run_s = state.demands.fresh(job).shortest_run_s
     if run_s is not None and now_s + run_s > job.spec.deadline_s:
@@ -132,7 +132,7 @@ def _own_warning(state: QueueState, job: Job, late_s: float | None, now_s: float
         )
 
 
-def lateness_s(state: QueueState, forecast: Plan) -> dict[int, float | None]:
+def _lateness_s(state: QueueState, forecast: Plan) -> dict[int, float | None]:
     """A job with an estimate is late by an unknown time when it waits behind an unknown end."""
     late_s: dict[int, float | None] = {}
     for slot in forecast.slots:

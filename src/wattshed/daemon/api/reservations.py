@@ -1,6 +1,5 @@
 """Requests about reservations, and who may use one."""
 
-import pwd
 import time
 from collections.abc import Iterable
 
@@ -11,18 +10,17 @@ from wattshed.control.admission import resolve_needs
 from wattshed.control.reservations.choice import choose_cards
 from wattshed.control.reservations.rule import find
 from wattshed.daemon.api import requests
-from wattshed.daemon.api.context import Call, gid_of, is_among
+from wattshed.daemon.api.context import Call, is_among, unknown_kind
 from wattshed.daemon.api.devices import device_labels
 from wattshed.daemon.engine import Engine
 from wattshed.model.deadlines import format_time, to_iso
-from wattshed.model.errors import BadInputError, WattshedError, suggestion
+from wattshed.model.errors import BadInputError, suggestion
 from wattshed.model.jobs.reservation import Reservation
 from wattshed.model.jobs.spec import JobSpec, Needs
 from wattshed.model.machines.cluster import refusal
 from wattshed.model.machines.device import Device
 from wattshed.model.text import counted, quoted
 from wattshed.model.views import ReservationView
-from wattshed.store.database import StoreError
 
 MAX_RESERVATIONS = 200
 
@@ -50,14 +48,14 @@ def reserve(engine: Engine, call: Call, request: requests.Reserve) -> list[Reser
     times_s = max(request.from_s or now_s, now_s), request.until_s
     count = request.gpus or (len(cards) if request.devices else 1)
     ids = choose_cards(call.state, cards, count, times_s, now_s, request.force)
-    _store(engine, call, [*others, made := Reservation(name, ids, *times_s, users)])
+    _store(engine, [*others, made := Reservation(name, ids, *times_s, users)])
     return _views(call, [made])
 
 
 def unreserve(engine: Engine, call: Call, request: requests.Unreserve) -> list[ReservationView]:
     call.require_admin("delete a reservation")
     gone = _named(call, request.name)
-    _store(engine, call, [each for each in _current(call) if each != gone])
+    _store(engine, [each for each in _current(call) if each != gone])
     waiting = (job for job in call.state.jobs.values() if job.is_waiting)
     if count := sum(job.spec.reservation == gone.name for job in waiting):
         call.notes.append(f"{counted(count, 'job')} that waited for it may now run on any GPU.")
@@ -103,12 +101,8 @@ def _users(call: Call, request: requests.Reserve) -> tuple[str, ...]:
     if call.home.system and call.caller.uid == 0 and not request.users:
         raise BadInputError("say whom it is for, as in: --for ada,%students")
     for name in request.users:
-        try:
-            if gid_of(name) is None:
-                pwd.getpwnam(name)
-        except (KeyError, ValueError):
-            kind = "group" if name.startswith("%") else "user"
-            raise BadInputError(f"--for: this host has no {kind} {quoted(name)}.") from None
+        if kind := unknown_kind(name):
+            raise BadInputError(f"--for: this host has no {kind} {quoted(name)}.")
     return tuple(dict.fromkeys(request.users)) or (call.user,)
 
 
@@ -121,11 +115,8 @@ def _candidates(call: Call, request: requests.Reserve) -> list[Device]:
     return [each for each in cluster.devices.values() if not refusal(each, needs)]
 
 
-def _store(engine: Engine, call: Call, reservations: list[Reservation]) -> None:
-    try:
-        call.store.save((), {"reservations": reservations})
-    except StoreError as error:
-        raise WattshedError(f"nothing was changed: {error}.") from None
+def _store(engine: Engine, reservations: list[Reservation]) -> None:
+    engine.save_facts(reservations=reservations)
     engine.dispatch(events.Reserved(time.time(), tuple(reservations)))
 
 

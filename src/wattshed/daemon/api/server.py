@@ -22,7 +22,7 @@ from wattshed.daemon.api import (
 from wattshed.daemon.api.code import CodeChecks
 from wattshed.daemon.api.context import Call, Caller
 from wattshed.daemon.api.doctor import doctor
-from wattshed.daemon.api.jobs import listing, reading, records
+from wattshed.daemon.api.jobs import listing, reading
 from wattshed.daemon.api.listener import failure, reply, unless_gone
 from wattshed.daemon.api.submission import submit
 from wattshed.daemon.cluster.head import Head
@@ -53,7 +53,7 @@ class Server:
             "trace": partial(reading.trace, engine.traces),
             "show": partial(reading.show, checks),
             "wait": partial(reading.wait, engine.on_saved),
-            "find": records.find,
+            "find": reading.find,
             "log": reading.log,
             "groups": reading.groups,
             "submit": partial(submit, engine),

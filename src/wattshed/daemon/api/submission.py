@@ -4,7 +4,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
 
@@ -25,7 +25,7 @@ from wattshed.daemon.api.visibility import Visibility
 from wattshed.daemon.engine import Engine
 from wattshed.daemon.notices import choose_events
 from wattshed.model.errors import BadInputError, WattshedError, located
-from wattshed.model.jobs.job import Job, State
+from wattshed.model.jobs.job import Job
 from wattshed.model.jobs.output_paths import is_one_jobs_own
 from wattshed.model.jobs.spec import JobSpec
 from wattshed.model.text import legible, quoted
@@ -60,7 +60,7 @@ async def submit(engine: Engine, call: Call, request: Submit) -> object:
     if request.dry_run:
         call.warnings += deadline_warnings(call, jobs)
         return [view | {"id": None} for view in JobViews(call).summaries(jobs)]
-    require_room(engine)
+    require_disk_space(engine)
     if missing := take_code(call, jobs, request.code):
         return missing
     join_groups(call, jobs)
@@ -89,18 +89,13 @@ def enqueue(engine: Engine, call: Call, jobs: Sequence[Job], submission: Submit 
     call.warnings += [f"job {job.id} is cancelled: {job.reason}." for job in jobs if job.ended][:5]
 
 
-def unsuccessful(call: Call, ids: Collection[int]) -> dict[int, State]:
-    states = call.states(ids).items()
-    return {id: state for id, state in states if state in ("failed", "cancelled", "lost")}
-
-
-def require_room(engine: Engine) -> None:
+def require_disk_space(engine: Engine) -> None:
     engine.flush()
-    if cause := lack_of_room(engine):
+    if cause := lack_of_disk_space(engine):
         raise _refusal(cause)
 
 
-def lack_of_room(engine: Engine) -> str | None:
+def lack_of_disk_space(engine: Engine) -> str | None:
     is_full = shutil.disk_usage(path := engine.home.path).free < _MIN_FREE_BYTES
     return engine.store_fault or (f"the disk that holds {path} is full" if is_full else None)
 

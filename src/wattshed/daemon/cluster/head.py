@@ -146,11 +146,11 @@ class Head:
                 self._engine.dispatch(events.NodeOverdue(time.time(), name))
 
     def dismiss(self, name: str) -> RemoteNode | None:
-        """The link on which it was told, if any. Raises `StoreError`, with nothing changed."""
+        """The link on which it was told, if any."""
         remaining = {each: member for each, member in self.members.items() if each != name}
         fleet = self._engine.state.fleet
         drained = fleet.drained - {name, *(device.id for device in fleet.nodes[name].devices)}
-        self._engine.store.save((), {"members": remaining, "drained": sorted(drained)})
+        self._engine.save_facts(members=remaining, drained=sorted(drained))
         self.members = remaining
         self._lost_at_s.pop(name, None)
         self._engine.nodes.pop(name, None)

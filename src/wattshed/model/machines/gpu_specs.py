@@ -148,8 +148,8 @@ def find_gpu(name: str) -> GpuSpec | None:
     return None
 
 
-def nearest_gpu_names(name: str, count: int = 3) -> list[str]:
-    """The known names that are most like `name`, the nearest first."""
+def nearest_gpu_names(name: str) -> list[str]:
+    """The three known names that are most like `name`, the nearest first."""
     from difflib import SequenceMatcher
 
     text = name[:_MAX_NAME_LENGTH].lower()
@@ -158,7 +158,7 @@ def nearest_gpu_names(name: str, count: int = 3) -> list[str]:
         product = SequenceMatcher(None, _parts(text)[0], gpu.product).ratio()
         return product + SequenceMatcher(None, text, gpu.name.lower()).ratio() / 2
 
-    return [gpu.name for gpu in sorted(GPUS, key=similarity, reverse=True)[:count]]
+    return [gpu.name for gpu in sorted(GPUS, key=similarity, reverse=True)[:3]]
 
 
 @lru_cache(1024)

@@ -1,5 +1,5 @@
 """Requests that read jobs, and the views that they answer with.
 
-reading   list, show, wait and log. `listing` folds groups and searches; `records` is for Slurm
-views     a job, from its `attempts`, `outlook`, `reasons` and `warnings`
+reading   list, show, find, wait and log. `listing` folds groups and searches
+views     a job, from its `attempts`, `forecast`, `reasons` and `warnings`
 """

@@ -9,7 +9,7 @@ from itertools import takewhile
 from wattshed.daemon.api import requests
 from wattshed.daemon.api.code import CodeChecks
 from wattshed.daemon.api.context import Call
-from wattshed.daemon.api.jobs.outlook import Outlook
+from wattshed.daemon.api.jobs.forecast import Forecast
 from wattshed.daemon.api.jobs.reading import RECENTLY_ENDED, without_the_back_of_the_queue
 from wattshed.daemon.api.jobs.views import JobViews
 from wattshed.daemon.api.jobs.warnings import warnings_of
@@ -25,7 +25,7 @@ _MOST_GROUPS = 12
 
 async def overview(checks: CodeChecks, call: Call, request: requests.List) -> Overview:
     """What a bare `list` has. A large group counts as one job, so it pushes no other out."""
-    outlook, user = Outlook(call), call.user if request.mine else ""
+    forecast, user = Forecast(call), call.user if request.mine else ""
     members = _by_round(job for job in call.jobs_in_memory() if not user or job.user == user)
     folded = {key: None for key, own in members.items() if key[1] and len(own) >= _LEAST_FOLDED}
     unsure = {key[1] for key in members if key[1] and key not in folded}
@@ -51,13 +51,13 @@ async def overview(checks: CodeChecks, call: Call, request: requests.List) -> Ov
     changed = await checks.changed(call, jobs) if request.check_code else {}
     return {
         "jobs": JobViews(call, changed).summaries(jobs),
-        "groups": [_group(call, outlook, key, members[key]) for key in folded],
+        "groups": [_group(call, forecast, key, members[key]) for key in folded],
     }
 
 
 def search(call: Call, request: requests.Search) -> Found:
     """A job whose id was typed comes first, then the unfinished in their turn, then the rest."""
-    outlook, state_of, states = Outlook(call), call.state.state_of, request.states
+    forecast, state_of, states = (Forecast(call), call.state.state_of, request.states)
     wanted = Filter(request.text.casefold().split(), request.user, request.node)
     typed = [int(word) for word in wanted.words if re.fullmatch("[0-9]{1,18}", word)]
     at_hand = {job.id: job for job in (*call.jobs_in_memory(), *call.jobs(typed))}.values()
@@ -66,7 +66,7 @@ def search(call: Call, request: requests.Search) -> Found:
     tally = Counter[str](map(state_of, front)) + Counter(ended.tally())
     total = sum(count for state, count in tally.items() if not states or state in states)
     front = [job for job in front if not states or state_of(job) in states]
-    front.sort(key=lambda job: (job.id not in typed, job.ended, outlook.turn(job)))
+    front.sort(key=lambda job: (job.id not in typed, job.ended, forecast.turn(job)))
 
     first = min(request.offset, max(total - 1, 0) // request.most * request.most)
     page = front[first : first + request.most]
@@ -81,7 +81,9 @@ def search(call: Call, request: requests.Search) -> Found:
         "total": total,
         "states": tally,
         "users": sorted(users_of_jobs(call.store)),
-        "groups": [_group(call, outlook, key, members[key]) for key in list(rounds)[:_MOST_GROUPS]],
+        "groups": [
+            _group(call, forecast, key, members[key]) for key in list(rounds)[:_MOST_GROUPS]
+        ],
         "has_more_groups": len(rounds) > _MOST_GROUPS,
     }
 
@@ -93,12 +95,12 @@ def _by_round(jobs: Iterable[Job]) -> dict[Round, list[Job]]:
     return members
 
 
-def _group(call: Call, outlook: Outlook, key: Round, at_hand: list[Job]) -> GroupView:
+def _group(call: Call, forecast: Forecast, key: Round, at_hand: list[Job]) -> GroupView:
     user, name, _ = key
     unended = [job for job in at_hand if job.ended_at_s is None]
     due = [job for job in unended if job.spec.deadline_s is not None]
     first, last, ended_at_s, later_rounds = lookups.extent_of(call.store, *key)
-    ends_s = list(takewhile(bool, (outlook.expected_s(job)[1] for job in unended)))
+    ends_s = list(takewhile(bool, (forecast.expected_s(job)[1] for job in unended)))
     word = name if user == call.user else f"{user}/{name}"
     return {
         "name": name,
@@ -107,7 +109,7 @@ def _group(call: Call, outlook: Outlook, key: Round, at_hand: list[Job]) -> Grou
         "first": first,
         "last": last,
         "tally": lookups.tally_of(call.store, *key),
-        "at_risk": sum(outlook.late_s(job) is not None for job in due),
+        "at_risk": sum(forecast.late_s(job) is not None for job in due),
         "ended_at": None if unended else iso_time(ended_at_s),
         "eta": None
         if len(ends_s) < len(unended)

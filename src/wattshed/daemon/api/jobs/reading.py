@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from wattshed.daemon.api import requests
 from wattshed.daemon.api.code import CodeChecks
 from wattshed.daemon.api.context import Call
-from wattshed.daemon.api.jobs.outlook import Outlook
+from wattshed.daemon.api.jobs.forecast import Forecast
 from wattshed.daemon.api.jobs.views import JobViews
 from wattshed.daemon.api.selection import foreign, latest_round, select_ids, select_one
 from wattshed.daemon.traces import Traces
@@ -20,10 +20,10 @@ from wattshed.model.jobs.job import Job, State
 from wattshed.model.jobs.spec import JobSpec, Needs
 from wattshed.model.measurements.trace import Curves
 from wattshed.model.text import counted, quoted
-from wattshed.model.views import JobDetail, JobView, Result, RiskView
+from wattshed.model.views import JobDetail, JobRecord, JobView, Result, RiskView
 from wattshed.node.agent.logs import LogQuery
 from wattshed.node.agent.orders import log_path, own_log_path, owner_of, rank_of
-from wattshed.store.lookups import displacer_of
+from wattshed.store.lookups import displacer_of, ids_ended_since, ids_of_array
 
 RECENTLY_ENDED = 10
 
@@ -48,6 +48,17 @@ async def show(checks: CodeChecks, call: Call, request: requests.Selection) -> J
     return JobViews(call, await checks.changed(call, [job])).detail(job)
 
 
+def find(call: Call, request: requests.Find) -> list[JobRecord]:
+    if request.ids is None:
+        ids = {job.id for job in call.jobs_in_memory() if not job.ended}
+        ids.update(() if request.since_s is None else ids_ended_since(call.store, request.since_s))
+    else:
+        ids = set(request.ids)
+        for first in ids - {job.id for job in call.jobs(list(ids)) if job.array != job.id}:
+            ids.update(ids_of_array(call.store, first))
+    return list(map(JobViews(call).record, call.jobs(list(ids))))
+
+
 def results(call: Call, request: requests.Selection) -> list[Result]:
     """With no jobs named, it is for the caller's latest, and the rest of its group."""
     if not (request.jobs or request.mine):
@@ -69,7 +80,10 @@ def risks(call: Call, request: requests.Request) -> list[RiskView]:
     """Those that can still be saved come first."""
     due = [job for job in call.state.jobs.values() if job.spec.deadline_s is not None]
     due.sort(key=lambda job: job.spec.deadline_s or 0.0)
-    return sorted(filter(None, map(Outlook(call).risk, due)), key=lambda risk: risk["missed"])
+    return sorted(
+        filter(None, map(Forecast(call).risk, due)),
+        key=lambda risk: risk["missed"],
+    )
 
 
 async def wait(
@@ -127,7 +141,7 @@ def without_the_back_of_the_queue(call: Call, jobs: list[Job], most: int | None)
     if most is None:
         return jobs
     waiting: dict[str, list[int]] = {}
-    for job in sorted((job for job in jobs if job.is_waiting), key=Outlook(call).turn):
+    for job in sorted((job for job in jobs if job.is_waiting), key=Forecast(call).turn):
         waiting.setdefault(job.user, []).append(job.id)
     each = max(most // len(waiting), min(most, 1)) if waiting else 0
     hidden = {id for ids in waiting.values() for id in ids[each:]}

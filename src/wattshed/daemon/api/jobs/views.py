@@ -6,7 +6,7 @@ from functools import cache
 from wattshed.config.home import Home
 from wattshed.daemon.api.context import Call
 from wattshed.daemon.api.jobs.attempts import attempt_view, energy_view, git_view, run_view
-from wattshed.daemon.api.jobs.outlook import Outlook, deadline_met
+from wattshed.daemon.api.jobs.forecast import Forecast, deadline_met
 from wattshed.daemon.api.jobs.reasons import reason_of
 from wattshed.daemon.api.jobs.warnings import warnings_of
 from wattshed.model import views
@@ -15,7 +15,7 @@ from wattshed.model.jobs.attempt import Attempt
 from wattshed.model.jobs.job import Job
 from wattshed.model.measurements.energy import Energy, known_sum
 from wattshed.model.text import legible
-from wattshed.node.agent.orders import code_name, log_path
+from wattshed.node.agent.orders import code_name, log_path, stream_paths
 from wattshed.node.folder import folder_of
 
 _NO_ENERGY = energy_view(Energy())
@@ -28,8 +28,8 @@ class JobViews:
         self._changed_code = changed_code
         self._call = call
         self._state = call.state
-        self._outlook = Outlook(call)
-        self._now_s = self._outlook.now_s
+        self._forecast = Forecast(call)
+        self._now_s = self._forecast.now_s
         self._iso = cache(to_iso)  # A sweep's jobs share their times.
 
     def summaries(self, jobs: Iterable[Job]) -> list[views.JobView]:
@@ -37,9 +37,9 @@ class JobViews:
 
     def summary(self, job: Job) -> views.JobView:
         spec, iso = job.spec, self._iso
-        attempt = job.attempts[-1] if job.attempts and job.state not in ("queued", "held") else None
-        start_s, end_s = self._outlook.expected_s(job)
-        range_s = self._outlook.range_s(job)
+        attempt = job.attempts[-1] if job.attempts and not job.is_waiting else None
+        start_s, end_s = self._forecast.expected_s(job)
+        range_s = self._forecast.range_s(job)
         shown = self._call.may_touch(job)
         # What its log said is only for those who may read that.
         outcome = job.attempts[-1].outcome if job.attempts and shown else None
@@ -67,8 +67,8 @@ class JobViews:
             "ended_at": None if job.ended_at_s is None else iso(job.ended_at_s),
             "deadline": None if spec.deadline_s is None else iso(spec.deadline_s),
             "deadline_met": deadline_met(job, self._now_s),
-            "deadline_chance": self._outlook.deadline_chance(job, range_s),
-            "late_s": self._outlook.late_s(job),
+            "deadline_chance": self._forecast.deadline_chance(job, range_s),
+            "late_s": self._forecast.late_s(job),
             "progress": 1.0 if job.state == "done" else attempt.progress if attempt else None,
             "gpu_utilization": activity.utilization if activity else None,
             "idle_s": min(activity.unused_s, default=None) if activity else None,
@@ -93,34 +93,46 @@ class JobViews:
         profile = None if job.ended else (demand or self._state.demands.of(job)).profile
         progress = running.pace.watch.progress if running else None
         return {
-            **self.summary(job),
+            **self._with_options(job),
             "estimate_source": profile.basis if profile else None,
             "progress_source": progress.source if progress else None,
             "steps_done": progress.done if progress else None,
             "steps_total": progress.total if progress else None,
-            "gpu_types": spec.gpu_types,
             "gpu_mem_bytes": job.needs.gpu_mem_bytes or None,
-            "cpus": job.needs.cpus or None,
-            "mem_bytes": spec.mem_bytes,
             "expect_s": spec.expect_s,
-            "time_limit_s": spec.time_limit_s,
             "grace_s": spec.effective_grace_s,
             "retries": spec.retries,
             "restartable": spec.restartable,
             "suspend": spec.suspend,
             "reservation": spec.reservation,
             "interactive": spec.interactive,
-            "after": job.after,
-            "after_any": job.after_any,
-            "after_failure": job.after_failure,
-            "begin": iso_time(spec.begin_s),
             "service": spec.service,
-            "node_count": spec.nodes,
             "git": git_view(spec.git) if shown else None,
             "attempts": [
                 attempt_view(self._state.cluster, each, self._now_s, shown) for each in job.attempts
             ],
             "socket": folder_of(self._home(job).attempts, job.key).socket if attached else None,
+        }
+
+    def record(self, job: Job) -> views.JobRecord:
+        shown = self._call.may_touch(job)
+        spec, last = job.spec, job.attempts[-1] if job.attempts else None
+        outcome = last.outcome if last and job.ended else None
+        output, error = (
+            legible(path) if path and shown else None for path in stream_paths(job) or (None, None)
+        )
+        return {
+            **self._with_options(job),
+            "array": job.array,
+            "index": spec.index,
+            "labels": {name: legible(text) for name, text in spec.labels.items() if shown},
+            "output": output,
+            "error": error,
+            "max_running": spec.max_running,
+            "stopping": last.stopping if last and job.live_attempt else None,
+            "stopped": outcome.stopped if outcome else None,
+            "signal": outcome.signal if outcome else None,
+            "cpu_s": last.usage.cpu_s if last else None,
         }
 
     def result(self, job: Job) -> views.Result:
@@ -137,6 +149,21 @@ class JobViews:
             "seconds": known_sum(attempt.seconds(self._now_s) for attempt in job.attempts),
             "energy_j": energy["energy_j"],
             "energy_source": energy["energy_source"],
+        }
+
+    def _with_options(self, job: Job) -> views.JobWithOptions:
+        spec = job.spec
+        return {
+            **self.summary(job),
+            "gpu_types": spec.gpu_types,
+            "cpus": job.needs.cpus or None,
+            "mem_bytes": spec.mem_bytes,
+            "node_count": spec.nodes,
+            "time_limit_s": spec.time_limit_s,
+            "begin": iso_time(spec.begin_s),
+            "after": job.after,
+            "after_any": job.after_any,
+            "after_failure": job.after_failure,
         }
 
     def _code_changed(self, job: Job, attempt: Attempt | None) -> bool | None:

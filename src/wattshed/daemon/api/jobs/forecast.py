@@ -4,8 +4,8 @@ import time
 from functools import cached_property
 
 from wattshed.control.reservations.plans import is_cut_short
-from wattshed.control.state.queue_state import QueueState
 from wattshed.daemon.api.context import Call
+from wattshed.daemon.engine import Engine
 from wattshed.model import views
 from wattshed.model.deadlines import iso_time, to_iso
 from wattshed.model.jobs.job import Job
@@ -15,12 +15,12 @@ from wattshed.planning.ends import chance_by, end_range_s
 _FEWEST_RUNS = 5
 
 
-class Outlook:
+class Forecast:
     """As of one moment."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._state = call.state
+    def __init__(self, queue: Call | Engine) -> None:
+        self._state = queue.state
+        self._planner = queue.planner
         self.now_s = time.time()
 
     def expected_s(self, job: Job) -> tuple[float | None, float | None]:
@@ -44,9 +44,10 @@ class Outlook:
         if job.ended or job.spec.deadline_s is None:
             return None
         start_s, end_s = self.expected_s(job)
-        if end_s is None:
-            end_s = earliest_end_s(self._state, job, start_s or self.now_s)
-        late_s = max(end_s, self.now_s) - job.spec.deadline_s
+        if end_s is None and job.is_waiting:
+            end_s = max(start_s or self.now_s, job.spec.begin_s or 0.0)
+            end_s += self._state.demands.of(job).shortest_run_s or 0.0
+        late_s = max(end_s or start_s or 0.0, self.now_s) - job.spec.deadline_s
         return late_s if late_s > 0 else None
 
     def deadline_chance(self, job: Job, range_s: tuple[float, float] | None) -> float | None:
@@ -89,14 +90,7 @@ class Outlook:
 
     @cached_property
     def _slots(self) -> dict[int, Slot]:
-        return {slot.job: slot for slot in self._call.planner.forecast().slots}
-
-
-def earliest_end_s(state: QueueState, job: Job, from_s: float) -> float:
-    """Of a job that the plan gives no end, such as one that is held."""
-    if not job.is_waiting:
-        return from_s
-    return max(from_s, job.spec.begin_s or 0.0) + (state.demands.of(job).shortest_run_s or 0.0)
+        return {slot.job: slot for slot in self._planner.forecast().slots}
 
 
 def deadline_met(job: Job, now_s: float) -> bool | None:
