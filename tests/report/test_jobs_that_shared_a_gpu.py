@@ -63,7 +63,7 @@ def test_json_and_csv_have_them_in_every_grouping():
 
 def test_a_period_takes_its_part_of_the_hours_and_of_the_gain():
     rows = statement(history(*ENTRIES[:2], last_h=2)).rows
-    assert {row.id: (row.gpu_s, row.gained_s) for row in rows if row.id} == {
+    assert {row.id: (row.gpu_s, row.extras.gained_s) for row in rows if row.id} == {
         1: (1.5 * HOUR, pytest.approx(HOUR / 3)),
         2: (0.5 * HOUR, HOUR / 4),
     }
@@ -71,7 +71,7 @@ def test_a_period_takes_its_part_of_the_hours_and_of_the_gain():
 
 def test_an_unknown_gain_is_not_zero_and_many_partners_are_counted():
     by_job = statement(history(sharer(1, 0, None, tuple(range(2, 12)), None)))
-    assert by_job.total.gained_s is None
+    assert by_job.total.extras.gained_s is None
     assert columns(cells_of(by_job), "Shared with", "Hours gained")[0] == [
         "2, 3, 4 and 7 more",
         "-",

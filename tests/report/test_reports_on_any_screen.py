@@ -11,7 +11,7 @@ from tests.sweep.test_results_of_a_sweep import results_of
 from wattshed.model.workload import Simulated
 from wattshed.report.history_page import history_page
 from wattshed.simulation.comparison import Purchase, Scene
-from wattshed.simulation.page import write_report
+from wattshed.simulation.page import simulation_page
 from wattshed.sweep.html_report import render_report
 
 LONG = "pretrain_a_transformer_with_a_very_long_name_and_no_spaces.py[lr=1e-4,seed=7]"
@@ -54,7 +54,9 @@ def pages(tmp_path_factory):
     edf = Simulated("edf", replace(ours.summary, missed=0, energy_j=3 * KWH), ours.runs)
     after = replace(ours, summary=replace(ours.summary, energy_j=2.4 * KWH))
     purchase = Purchase(Scene(today, ours), Scene(more, after), COST)
-    write_report(str(folder / "simulate.html"), more, [after, edf], [], COST, purchase=purchase)
+    (folder / "simulate.html").write_text(
+        simulation_page(more, [after, edf], [], COST, purchase=purchase)
+    )
     with Tab(folder / "browser") as tab:
 
         def show(name):

@@ -18,7 +18,7 @@ from wattshed.model.workload import (
     WorkloadDevice,
     WorkloadJob,
 )
-from wattshed.simulation.page import write_report
+from wattshed.simulation.page import simulation_page
 
 HOUR, KWH = 3600.0, 3.6e6
 HOSTILE = "</svg><script>alert(1)</script> $\\bad{$"
@@ -52,7 +52,9 @@ def carried_rows(text, by):
 
 def test_the_page_shows_the_schedule_the_policies_and_the_bill(tmp_path):
     fifo = Simulated("fifo", replace(RESULT.summary, energy_j=4.3 * KWH, missed=2), RESULT.runs)
-    write_report(str(tmp_path / "r.html"), WORKLOAD, [RESULT, fifo], [HOSTILE], Cost(2, "EUR", 0.5))
+    (tmp_path / "r.html").write_text(
+        simulation_page(WORKLOAD, [RESULT, fifo], [HOSTILE], Cost(2, "EUR", 0.5))
+    )
     seen = open_page(tmp_path / "r.html", width=420)
     assert seen["charts"] == 3
     for words in ("is simulated", "2.15 kWh against fifo's 4.30", "not wall power", HOSTILE):
@@ -69,7 +71,9 @@ def test_the_page_shows_the_schedule_the_policies_and_the_bill(tmp_path):
 def test_without_power_data_no_energy_is_shown(tmp_path):
     runs = tuple(replace(run, power_w=None) for run in RESULT.runs)
     result = Simulated("edf", replace(RESULT.summary, energy_j=None), runs)
-    write_report(str(tmp_path / "r.html"), WORKLOAD, [result, result], [], Cost(2, "EUR"))
+    (tmp_path / "r.html").write_text(
+        simulation_page(WORKLOAD, [result, result], [], Cost(2, "EUR"))
+    )
     text = (tmp_path / "r.html").read_text()
     assert "There is no power data" in text
     assert {row["energy_j"] for row in carried_rows(text, "job")} == {""}
@@ -86,7 +90,7 @@ def test_a_large_schedule_is_one_picture_and_its_csv_is_whole(tmp_path):
     )
     result = Simulated("fifo", Summary(0, 0, 0, HOUR, HOUR, 50 * HOUR, 1600 * KWH, 0), runs)
     workload = Workload(FORMAT, devices, PROFILES, jobs)
-    write_report(str(tmp_path / "r.html"), workload, [result], [], Cost())
+    (tmp_path / "r.html").write_text(simulation_page(workload, [result], [], Cost()))
     text = (tmp_path / "r.html").read_text()
     assert text.count("<image") == 2  # Wide and narrow.
     assert text.count("<") < 10_000
@@ -98,7 +102,7 @@ def test_a_large_schedule_is_one_picture_and_its_csv_is_whole(tmp_path):
 def test_jobs_that_share_a_device_do_not_hide_each_other(tmp_path):
     runs = tuple(Stretch(job.name, ("a/0",), 0, HOUR, None, 1, None) for job in WORKLOAD.jobs)
     result = Simulated("wattshed", replace(RESULT.summary, energy_j=None), runs)
-    write_report(str(tmp_path / "r.html"), WORKLOAD, [result], [], Cost())
+    (tmp_path / "r.html").write_text(simulation_page(WORKLOAD, [result], [], Cost()))
     text = (tmp_path / "r.html").read_text()
     tops = re.findall(r'</title>\s*<path d="M [\d.]+ ([\d.]+)', text)[:2]
     assert len(set(tops)) == 2
@@ -111,7 +115,9 @@ def test_runs_that_overlap_share_the_cards_hours_and_a_gap_is_a_pause(tmp_path):
         for name, start_h, end_h in (("first", 0, 3), ("second", 1, 2), ("second", 3, 4))
     )
     result = Simulated("wattshed", replace(RESULT.summary, energy_j=None), runs)
-    write_report(str(tmp_path / "r.html"), replace(WORKLOAD, jobs=jobs), [result], [], Cost())
+    (tmp_path / "r.html").write_text(
+        simulation_page(replace(WORKLOAD, jobs=jobs), [result], [], Cost())
+    )
     rows = carried_rows((tmp_path / "r.html").read_text(), "job")
     hours = {row["name"]: float(row["gpu_s"]) / HOUR for row in rows}
     assert hours == {"first": 2.5, "second": 1.5, "idle cards": 6}

@@ -69,7 +69,7 @@ def test_nothing_is_served_without_the_token_or_under_another_name(queue, start_
 
     taken = queue.run("web", "--port", web.port, status=1)
     assert (taken.stdout, f"cannot listen on port {web.port}" in taken.stderr) == ("", True)
-    assert "not a port" in queue.refused("web", "--port", "65536")
+    assert "from 0 to 65,535" in queue.refused("web", "--port", "65536")
     web.stop()
     assert start_web(queue, web.port).url == web.url
 

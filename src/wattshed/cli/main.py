@@ -1,15 +1,14 @@
 """The `wattshed` command: find the subcommand, run it, and turn errors into exit statuses."""
 
 import gc
-import io
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from wattshed import __version__
-from wattshed.cli.output import INTERRUPTED, note
+from wattshed.cli.output import note
 from wattshed.cli.parsing import Parser
+from wattshed.host.commands import run_command, uncollected
 from wattshed.model.errors import BadInputError, WattshedError, suggestion
 from wattshed.model.text import quoted
 
@@ -68,7 +67,6 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "simulate": ("tools.simulate:configure", "run a workload on a virtual cluster"),
     "completion": ("completion:configure", "print a shell's completion script"),
 }
-_BROKEN_PIPE = 141
 # Words that people try, and that spelling alone would send to the wrong command or to none.
 _MEANT = {
     **{action: f"power {action}" for action in ("setup", "sweep", "restore")},
@@ -78,25 +76,12 @@ _MEANT = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
-    except WattshedError as error:
-        note(f"wattshed: {error}")
-        return error.exit_status
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:
-        # Python flushes again at exit, which would print the same error.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        note(f"wattshed: {place}{error.strerror or error}")
-        return 1
-    return status
+    return run_command(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)), _fail)
+
+
+def _fail(error: WattshedError) -> int:
+    note(f"wattshed: {error}")
+    return error.exit_status
 
 
 def build_parser(name: str) -> Parser:
@@ -123,17 +108,14 @@ def _dispatch(words: list[str]) -> int:
         hint = f' Did you mean "{meant}"?' if meant else suggestion(words[0], COMMANDS)
         raise BadInputError(f"{quoted(words[0])} is not a command.{hint} See: wattshed --help")
     # Imports make no garbage, and looking for some among them is a sixth of `measure`'s start-up.
-    gc.disable()
-    try:
+    with uncollected():
         arguments = build_parser(words[0]).parse_args(words[1:])
-    finally:
         gc.freeze()
-        gc.enable()
     return arguments.run(arguments) or 0
 
 
 def _overview() -> str:
-    width = max(map(len, COMMANDS), default=0)
+    width = max(map(len, COMMANDS))
     return "\n".join(
         [
             "usage: wattshed [COMMAND] [options]",

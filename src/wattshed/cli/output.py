@@ -11,7 +11,6 @@ from wattshed.model.errors import BadInputError
 from wattshed.model.text import printable, quoted
 
 STANDARD_OUTPUT = "-"
-INTERRUPTED = 130  # The exit status after Ctrl-C.
 
 
 def print_json(value: object) -> None:
@@ -40,12 +39,12 @@ def print_table(
 
 
 def write_result(path: str, text: str) -> None:
-    from wattshed.report.page import write_document
-
+    """`path` has passed `writable_file`, or stands for standard output."""
     if path == STANDARD_OUTPUT:
         sys.stdout.buffer.write(text.encode())
     else:
-        write_document(path, text)
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            file.write(text)
         note(f"Wrote {path}.")
 
 

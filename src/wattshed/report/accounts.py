@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from wattshed.config.settings import Cost
 from wattshed.model.machines.device import CPU_TYPE
-from wattshed.model.measurements.energy import Energy, Source, known_sum, weakest
+from wattshed.model.measurements.energy import Energy, known_sum, weakest
 from wattshed.model.measurements.history import CardSpan, History
 from wattshed.model.measurements.ledger import Entry
 
@@ -20,21 +20,17 @@ J_PER_KWH = 3.6e6
 _NAMES = {"idle": "idle cards", "outsiders": "outsiders"}
 
 
-class Saving(Struct, frozen=True):
-    """Estimates of what power control saved, and of what it would have where it was off."""
+class Extras(Struct, frozen=True):
+    """What a row has besides its time and energy. The fields are keys of `report --json`."""
 
+    # Estimates: the GPU time that sharing gained, what power control saved, and what it would have
+    # where it was off.
+    gained_s: float | None = None
     saved_j: float | None = None
     could_save_j: float | None = None
-
-    def times(self, share: float) -> "Saving":
-        return Saving(*(each_j and each_j * share for each_j in astuple(self)))
-
-
-class HeldIdle(Struct, frozen=True):
-    """The part of jobs' GPU time and energy in which no kernel ran on the card."""
-
-    gpu_s: float | None = None
-    energy_j: float | None = None
+    # The part of jobs' GPU time and energy in which no kernel ran on the card.
+    idle_gpu_s: float | None = None
+    idle_j: float | None = None
 
 
 class Charge(Struct, frozen=True):
@@ -49,9 +45,7 @@ class Charge(Struct, frozen=True):
     user: str | None = None
     group: str | None = None
     shared_with: tuple[int, ...] = ()
-    gained_s: float | None = None
-    saving: Saving = Saving()
-    idle: HeldIdle = HeldIdle()
+    extras: Extras = Extras()
 
 
 class Row(Struct, frozen=True):
@@ -66,15 +60,13 @@ class Row(Struct, frozen=True):
     jobs: int
     gpu_s: float
     energy: Energy
-    # The jobs that its jobs shared a GPU with, and the estimated GPU seconds that this saved.
-    shared_with: tuple[int, ...] = ()
-    gained_s: float | None = None
-    saving: Saving = Saving()
-    idle: HeldIdle = HeldIdle()
+    # The jobs that its jobs shared a GPU with.
+    shared_with: tuple[int, ...]
+    extras: Extras
 
 
 class Statement(Struct, frozen=True):
-    """Jobs come first, the hungriest at the top, and then idle cards and outsiders."""
+    """Jobs come first, the most energy at the top, and then idle cards and outsiders."""
 
     by: By
     rows: list[Row]
@@ -126,19 +118,6 @@ def statement_of(
     return Statement(by, rows, total, cost, simulated, len(unmetered), idle_known)
 
 
-def side_figures(parts: Sequence[Charge | Row]) -> tuple[float | None, Saving, HeldIdle]:
-    """The sums of the last three fields of a row."""
-    saving = Saving(
-        known_sum(each.saving.saved_j for each in parts),
-        known_sum(each.saving.could_save_j for each in parts),
-    )
-    idle = HeldIdle(
-        known_sum(each.idle.gpu_s for each in parts),
-        known_sum(each.idle.energy_j for each in parts),
-    )
-    return known_sum(each.gained_s for each in parts), saving, idle
-
-
 def _name_of(charge: Charge, by: By) -> str:
     if charge.kind != "job":
         return f"{charge.node}: {_NAMES[charge.kind]}" if by == "node" else _NAMES[charge.kind]
@@ -155,8 +134,11 @@ def _row(kind: Kind | Literal["total"], name: str, charges: Sequence[Charge]) ->
     energy = sum((each.energy for each in charges), Energy())
     gpu_s = sum(each.gpu_s for each in charges)
     partners = tuple(sorted({partner for each in charges for partner in each.shared_with}))
-    gains = side_figures(charges)
-    return Row(kind, name, id, user, group, node, jobs, gpu_s, energy, partners, *gains)
+    return Row(kind, name, id, user, group, node, jobs, gpu_s, energy, partners, extras_of(charges))
+
+
+def extras_of(parts: Sequence[Charge | Row]) -> Extras:
+    return Extras(*map(known_sum, zip(*(astuple(each.extras) for each in parts), strict=True)))
 
 
 def at_rate(energy_j: float | None, per_kwh: float | None) -> float | None:
@@ -199,29 +181,28 @@ def _job_charge(entry: Entry, use: DeviceUse, gpu_s: float, history: History) ->
     nodes = len(entry.energy_by_node) or 1
     inside_s = max(use.end_s - use.start_s, 0.0)
     whole_s = end_of(entry, history) - entry.started_at_s
-    energy, gained_s = entry.energy, entry.gained_s
-    saving = Saving(entry.saved_j, entry.could_save_j).times(1 / nodes)
-    # Each of two jobs on a card sees all of its idleness, so that is split as its time is.
-    held = gpu_s / (whole_s * len(use.devices) * nodes) if gpu_s else 0.0
-    idle = HeldIdle(*(each and each * held for each in (entry.idle_gpu_s, entry.idle_j)))
+    energy, share = entry.energy, 1.0
     if inside_s < whole_s:
         share = inside_s / whole_s
         energy = Energy(
-            *_part(energy.gpu_j, energy.gpu_source, share),
-            *_part(energy.cpu_j, energy.cpu_source, share),
+            _part(energy.gpu_j, share),
+            energy.gpu_source and weakest((energy.gpu_source, "apportioned")),
+            _part(energy.cpu_j, share),
+            energy.cpu_source and weakest((energy.cpu_source, "apportioned")),
         )
-        gained_s, saving = gained_s and gained_s * share, saving.times(share)
-    who = entry.job, entry.name, entry.user, entry.group
-    sides = entry.shared_with, gained_s, saving, idle
-    return Charge("job", entry.node, gpu_s / nodes, energy, *who, *sides)
-
-
-def _part(
-    energy_j: float | None, source: Source | None, share: float
-) -> tuple[float | None, Source | None]:
-    return (
-        (None, None) if energy_j is None else (energy_j * share, weakest((source, "apportioned")))
+    # Each of two jobs on a card sees all of its idleness, so that is split as its time is.
+    held = gpu_s / (whole_s * len(use.devices) * nodes) if gpu_s else 0.0
+    extras = Extras(
+        _part(entry.gained_s, share),
+        *(_part(each, share / nodes) for each in (entry.saved_j, entry.could_save_j)),
+        *(_part(each, held) for each in (entry.idle_gpu_s, entry.idle_j)),
     )
+    who = entry.job, entry.name, entry.user, entry.group
+    return Charge("job", entry.node, gpu_s / nodes, energy, *who, entry.shared_with, extras)
+
+
+def _part(whole: float | None, share: float) -> float | None:
+    return whole and whole * share
 
 
 def _card_charges(history: History) -> Iterable[Charge]:

@@ -1,16 +1,19 @@
 """The queue at a glance, as `top` and `web` show it."""
 
 import re
+import time
 from collections.abc import Iterable
 from itertools import groupby
 from math import inf
 
 from msgspec import Struct
 
-from wattshed.model.deadlines import from_iso
+from wattshed.model.answers import Ask
+from wattshed.model.deadlines import from_iso, to_iso
 from wattshed.model.measurements.energy import known_sum
-from wattshed.model.views import DeviceView, JobView, RiskView, Status
+from wattshed.model.views import DeviceView, JobView, RiskView
 
+MOST_WAITING = 200
 WAITING = ("queued", "held")
 STARTED = ("running", "paused", "suspended", "unreachable")
 
@@ -33,22 +36,17 @@ class Board(Struct, frozen=True):
         return max(self.jobs_waiting - sum(job["state"] in WAITING for job in self.jobs), 0)
 
 
-def board_of(
-    at: str,
-    status: Status,
-    devices: list[DeviceView],
-    jobs: list[JobView],
-    risks: list[RiskView],
-) -> Board:
+def read_board(ask: Ask) -> Board:
+    status, devices = ask("status", of_head=True), ask("devices")
+    jobs = sorted(ask("list", most_waiting=MOST_WAITING), key=_rank)
     # What an unreachable node last said is not what it draws now.
     for device in (each for each in devices if each["state"] == "unreachable"):
         device["power_w"] = device["memory_used_bytes"] = device["utilization"] = None
     devices = sorted(devices, key=lambda device: _natural(device["node"]))
-    jobs = sorted(jobs, key=_rank)
     # The daemon counts every job that has processes as running.
     suspended = sum(job["state"] == "suspended" for job in jobs)
     counts = max(status["jobs_running"] - suspended, 0), suspended, status["jobs_waiting"] or 0
-    return Board(at, *power_of(devices), *counts, risks, devices, jobs)
+    return Board(to_iso(time.time()), *power_of(devices), *counts, ask("risks"), devices, jobs)
 
 
 def power_of(devices: Iterable[DeviceView]) -> tuple[float | None, float | None]:

@@ -8,7 +8,7 @@ from wattshed.report import page
 from wattshed.report.accounts import Statement
 from wattshed.report.page import Html
 from wattshed.report.power_chart import Draw, power_chart
-from wattshed.report.statements import cells_of, csv_of, kwh, money, remarks_on, rounded
+from wattshed.report.statements import cells_of, csv_of, hours, kwh, money, remarks_on, rounded
 from wattshed.report.time_axis import TimeAxis
 from wattshed.report.timeline import Bar, Lane, Outsider, timeline
 
@@ -18,15 +18,15 @@ _MOST_MISSES = 20
 
 
 def headline_figures(statement: Statement) -> list[tuple[str, str]]:
-    energy, saving, idle = statement.total.energy, statement.total.saving, statement.total.idle
+    energy, extras = statement.total.energy, statement.total.extras
     energy_j, sources = energy.total_j, statement.sources(energy)
     figures = [
         (f"GPUs, {sources['gpu']}", kwh(energy.gpu_j), rounded, "kWh"),
         (f"CPUs, {sources['cpu']}", kwh(energy.cpu_j), rounded, "kWh"),
-        ("Held idle by jobs", idle.gpu_s / 3600 if idle.gpu_s else None, rounded, "GPU-hours"),
-        ("Drawn while held idle", kwh(idle.energy_j or None), rounded, "kWh"),
-        ("Saved by power control, estimated", kwh(saving.saved_j or None), rounded, "kWh"),
-        ("Power control could save, roughly", kwh(saving.could_save_j or None), rounded, "kWh"),
+        ("Held idle by jobs", hours(extras.idle_gpu_s or None), rounded, "GPU-hours"),
+        ("Drawn while held idle", kwh(extras.idle_j or None), rounded, "kWh"),
+        ("Saved by power control, estimated", kwh(extras.saved_j or None), rounded, "kWh"),
+        ("Power control could save, roughly", kwh(extras.could_save_j or None), rounded, "kWh"),
         ("Cost", statement.price(energy_j), money, statement.cost.currency),
         ("CO2", statement.co2_kg(energy_j), rounded, "kg"),
     ]
@@ -76,7 +76,7 @@ def energy_section(statements: Sequence[Statement]) -> Iterable[Html]:
         cells, by = cells_of(statement, _MOST_ROWS), statement.by
         yield page.folded(
             f"By {by}",
-            page.table(cells.header, cells.rows, right=cells.right, total=True),
+            page.table(*cells, total=True),
             page.download("Download every row as CSV", f"energy-by-{by}.csv", csv_of(statement)),
             opened=statement is statements[0] or len(cells.rows) <= _MOST_OPEN_ROWS,
         )

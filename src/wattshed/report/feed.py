@@ -1,7 +1,6 @@
 """What a live view asks the daemon, and how often. Nothing is asked while nobody looks."""
 
 import os
-import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 
@@ -9,13 +8,11 @@ from msgspec.structs import replace
 
 from wattshed.host.identity import user_name
 from wattshed.model.answers import Ask
-from wattshed.model.deadlines import to_iso
 from wattshed.model.text import printable
 from wattshed.model.views import PlanView
-from wattshed.report.board import WAITING, Board, board_of
+from wattshed.report.board import MOST_WAITING, WAITING, Board, read_board
 from wattshed.report.cache import Cached, Latest
 
-MOST_WAITING = 200
 LOG_BYTES = 64 << 10
 _BOARD_EVERY_S = 1.5
 _PLAN_EVERY_S = 5.0
@@ -30,7 +27,7 @@ class Feed:
         self.user = user_name(os.geteuid())
         self.ask = ask
         self.tail = tail
-        self._board = Cached(self.look_once, _BOARD_EVERY_S)
+        self._board = Cached(partial(read_board, ask), _BOARD_EVERY_S)
         self._plan = Cached(lambda: ask("plan"), _PLAN_EVERY_S)
         self._own_waiting = Cached(
             lambda: ask("list", mine=True, states=WAITING, most_waiting=MOST_WAITING), _PLAN_EVERY_S
@@ -55,12 +52,6 @@ class Feed:
     def log(self, job: int, wait_s: float = 0.0) -> Latest[list[str]]:
         """The last lines, safe to show."""
         return self._log_of(job).latest(wait_s)
-
-    def look_once(self) -> Board:
-        """For a view that is not live. Failures are raised."""
-        status, devices = self.ask("status", of_head=True), self.ask("devices")
-        jobs = self.ask("list", most_waiting=MOST_WAITING)
-        return board_of(to_iso(time.time()), status, devices, jobs, self.ask("risks"))
 
     def _read_log(self, job: int) -> list[str]:
         data = self.tail(job, LOG_BYTES)

@@ -1,7 +1,6 @@
 """The HTML report of the real queue."""
 
 import math
-from collections.abc import Iterable
 from typing import get_args
 
 from wattshed.config.settings import Cost
@@ -37,12 +36,14 @@ def history_page(history: History, by: By, cost: Cost) -> str:
     statements = [statement_of(charges, each, cost) for each in dict.fromkeys([by, *get_args(By)])]
     axis = TimeAxis(history.start_s, history.end_s, dated=True)
     bars = [_bar(entry, history) for entry in history.entries]
-    figures = [
-        *energy_page.headline_figures(statements[0]),
-        ("Jobs", f"{statements[0].total.jobs:,}"),
-        *_deadline_figures(bars),
-        *_sharing_figures(statements[0].total.gained_s),
-    ]
+    total = statements[0].total
+    figures = [*energy_page.headline_figures(statements[0]), ("Jobs", f"{total.jobs:,}")]
+    met, missed = (sum(bar.verdict == v for bar in bars) for v in ("met its deadline", "missed"))
+    if met or missed:
+        figures.append(("Deadlines met", f"{met:,} of {met + missed:,}"))
+    if (gained_s := total.extras.gained_s) is not None:
+        change = "lost to" if gained_s < 0 else "gained by"
+        figures.append((f"GPU time {change} sharing, estimated", format_duration(abs(gained_s))))
     since, until = to_iso(math.floor(history.start_s)), to_iso(math.ceil(history.end_s))
     return page.render_page(
         _TITLE,
@@ -61,18 +62,6 @@ def history_page(history: History, by: By, cost: Cost) -> str:
             ),
         ],
     )
-
-
-def _deadline_figures(bars: list[Bar]) -> Iterable[tuple[str, str]]:
-    met, missed = (sum(bar.verdict == v for bar in bars) for v in ("met its deadline", "missed"))
-    if met or missed:
-        yield "Deadlines met", f"{met:,} of {met + missed:,}"
-
-
-def _sharing_figures(gained_s: float | None) -> Iterable[tuple[str, str]]:
-    if gained_s is not None:
-        change = "lost to" if gained_s < 0 else "gained by"
-        yield f"GPU time {change} sharing, estimated", format_duration(abs(gained_s))
 
 
 def _lanes(history: History) -> list[Lane]:

@@ -7,7 +7,6 @@ from base64 import b64encode
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 
-from wattshed.model.errors import BadInputError
 from wattshed.model.text import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -78,15 +77,6 @@ def render_page(title: str, parts: Iterable[str]) -> str:
     )
 
 
-def write_document(path: str, text: str) -> None:
-    """Write a page or an export where the user asked for it."""
-    try:
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            file.write(text)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-        raise BadInputError(f"{path} cannot be written: {error.strerror}.") from None
-
-
 def element(tag: str, *children: str, css: str = "", **attributes: str) -> Html:
     inside = "".join(c if isinstance(c, Html) else escape(printable(c)) for c in children)
     given = {"class": css, **{name.replace("_", "-"): x for name, x in attributes.items()}}
@@ -130,8 +120,8 @@ def tiles(figures: Iterable[tuple[str, str]]) -> Html:
 def table(
     header: Sequence[str],
     rows: Iterable[Sequence[str]],
-    *,
     right: Collection[str] = (),
+    *,
     total: bool = False,
     named: str | None = None,
 ) -> Html:

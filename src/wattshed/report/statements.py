@@ -4,15 +4,17 @@ import csv
 import io
 from collections.abc import Callable, Collection, Iterable, Sequence
 from math import floor, log10
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec.structs import asdict
 
+from wattshed.config.settings import Cost
 from wattshed.model.deadlines import format_time
 from wattshed.model.measurements.energy import Energy
 from wattshed.model.measurements.history import History
 from wattshed.model.text import counted, shorten_middle, spreadsheet_cell
 from wattshed.model.units import UNKNOWN, format_energy
-from wattshed.report.accounts import J_PER_KWH, Row, Statement, side_figures
+from wattshed.report.accounts import J_PER_KWH, By, Row, Statement, extras_of
 
 _NOT_WALL_POWER = (
     "This is not wall power. It is {}the CPU energy of jobs. "
@@ -48,7 +50,7 @@ _CSV_COLUMNS = (
 )
 
 
-class Cells(Struct, frozen=True):
+class Cells(NamedTuple):
     """What `table.render_table` and `page.table` take."""
 
     header: list[str]
@@ -56,7 +58,7 @@ class Cells(Struct, frozen=True):
     right: list[str]
 
 
-class _Column(Struct, frozen=True):
+class _Column(NamedTuple):
     heading: str
     text: Callable[[Row], str]
     is_figure: bool = True
@@ -86,7 +88,7 @@ def remarks_on(statement: Statement) -> list[str]:
     if statement.unmetered and not statement.simulated:
         jobs = counted(statement.unmetered, "job")
         remarks.append(f"The GPU energy of {jobs} is unknown, and is missing from these sums.")
-    if statement.total.idle.gpu_s:
+    if statement.total.extras.idle_gpu_s:
         remarks.append(_HELD_IDLE)
     if statement.total.shared_with:
         remarks.append(_SHARING)
@@ -113,9 +115,9 @@ def _what_is_counted(statement: Statement) -> str:
 
 
 def _remarks_on_saving(statement: Statement) -> Iterable[str]:
-    saving, used_j = statement.total.saving, statement.total.energy.gpu_j or 0.0
-    without_j = used_j + (saving.saved_j or 0.0)
-    for text, energy_j in (_SAVED, saving.saved_j), (_COULD_SAVE, saving.could_save_j):
+    extras, used_j = statement.total.extras, statement.total.energy.gpu_j or 0.0
+    without_j = used_j + (extras.saved_j or 0.0)
+    for text, energy_j in (_SAVED, extras.saved_j), (_COULD_SAVE, extras.could_save_j):
         if energy_j and without_j > 0:
             share = f"{energy_j / without_j:.0%} of the GPUs' energy without it"
             yield text.format(f"{format_energy(energy_j)}, {share}")
@@ -136,6 +138,14 @@ def partners_text(partners: Sequence[object]) -> str:
 
 def kwh(energy_j: float | None) -> float | None:
     return None if energy_j is None else energy_j / J_PER_KWH
+
+
+def hours(seconds: float | None) -> float | None:
+    return None if seconds is None else seconds / 3600
+
+
+def cost_heading(cost: Cost) -> str:
+    return f"Cost, {cost.currency}" if cost.currency else "Cost"
 
 
 def money(amount: float) -> str:
@@ -194,11 +204,7 @@ def _view(statement: Statement, row: Row) -> dict[str, object]:
         "cost": statement.price(energy.total_j),
         "co2_kg": statement.co2_kg(energy.total_j),
         "shared_with": list(row.shared_with),
-        "gained_s": row.gained_s,
-        "saved_j": row.saving.saved_j,
-        "could_save_j": row.saving.could_save_j,
-        "idle_gpu_s": row.idle.gpu_s,
-        "idle_j": row.idle.energy_j,
+        **asdict(row.extras),
     }
 
 
@@ -213,63 +219,62 @@ def _abridged(statement: Statement, most: int | None) -> list[Row]:
         sum((row.energy for row in rest), Energy()),
     )
     name = counted(len(rest), f"other {statement.by}")
-    others = Row("job", name, None, None, None, None, *sums, (), *side_figures(rest))
+    others = Row("job", name, None, None, None, None, *sums, (), extras_of(rest))
     return [*jobs[:most], others, *statement.rows[len(jobs) :]]
 
 
 def _columns(statement: Statement) -> Iterable[_Column]:
     by, cost, total = statement.by, statement.cost, statement.total
+    as_hours, as_kwh = figures_like(hours(total.gpu_s)), figures_like(kwh(total.energy.total_j))
 
     def figure(heading: str, value: Callable[[Row], float | None]) -> _Column:
         spelled = figures_like(value(total))
         return _Column(heading, lambda row: spelled(value(row)))
 
     def of_the_energy(heading: str, joules: Callable[[Row], float | None]) -> _Column:
-        spelled = figures_like(kwh(total.energy.total_j))
-        return _Column(heading, lambda row: spelled(kwh(joules(row))) if joules(row) else "")
+        return _Column(heading, lambda row: as_kwh(kwh(joules(row))) if joules(row) else "")
 
-    def of_a_job(text: Callable[[Row], object]) -> Callable[[Row], str]:
-        return lambda row: str(text(row) or "") if row.kind == "job" else ""
+    def gained(row: Row) -> str:
+        applies = row.shared_with or row.extras.gained_s is not None
+        return as_hours(hours(row.extras.gained_s)) if applies else ""
 
-    if by == "job":
-        yield _Column("ID", of_a_job(lambda row: row.id))
-    yield _Column(
-        by.capitalize(), lambda row: shorten_middle(row.name, _NAME_WIDTH), is_figure=False
-    )
-    if by in ("job", "group"):
-        yield _Column("User", of_a_job(lambda row: row.user), is_figure=False)
-    if by != "job":
-        yield _Column("Jobs", lambda row: f"{row.jobs:,}" if row.jobs else "")
+    def held_idle(row: Row) -> str:
+        return as_hours(hours(row.extras.idle_gpu_s)) if row.extras.idle_gpu_s else ""
+
+    yield from _name_columns(by)
     if total.gpu_s:
-        yield figure("GPU hours", lambda row: row.gpu_s / 3600)
+        yield figure("GPU hours", lambda row: hours(row.gpu_s))
     if by == "job":
-        partners = of_a_job(lambda row: partners_text(row.shared_with))
+        partners = _of_a_job(lambda row: partners_text(row.shared_with))
         yield _Column("Shared with", partners, is_figure=False)
-    yield _gain_column(total)
+    yield _Column("Hours gained", gained)
     yield figure("kWh", lambda row: kwh(row.energy.total_j))
-    if total.idle.gpu_s:
-        hours = figures_like(total.gpu_s / 3600)
-        yield _Column("Held idle, h", lambda r: hours(r.idle.gpu_s / 3600) if r.idle.gpu_s else "")
-        yield of_the_energy("Held idle, kWh", lambda row: row.idle.energy_j)
-    yield of_the_energy("Saved, est. kWh", lambda row: row.saving.saved_j)
-    yield of_the_energy("Could save, est. kWh", lambda row: row.saving.could_save_j)
+    if total.extras.idle_gpu_s:
+        yield _Column("Held idle, h", held_idle)
+        yield of_the_energy("Held idle, kWh", lambda row: row.extras.idle_j)
+    yield of_the_energy("Saved, est. kWh", lambda row: row.extras.saved_j)
+    yield of_the_energy("Could save, est. kWh", lambda row: row.extras.could_save_j)
     if cost.per_kwh is not None:
-        heading = f"Cost, {cost.currency}" if cost.currency else "Cost"
-        yield figure(heading, lambda row: statement.price(row.energy.total_j))
+        yield figure(cost_heading(cost), lambda row: statement.price(row.energy.total_j))
     if cost.co2_kg_per_kwh is not None:
         yield figure("CO2, kg", lambda row: statement.co2_kg(row.energy.total_j))
     yield _Column("Source", lambda row: _sources(statement, row), is_figure=False)
 
 
-def _gain_column(total: Row) -> _Column:
-    spelled = figures_like(total.gpu_s / 3600)
+def _name_columns(by: By) -> Iterable[_Column]:
+    if by == "job":
+        yield _Column("ID", _of_a_job(lambda row: row.id))
+    yield _Column(
+        by.capitalize(), lambda row: shorten_middle(row.name, _NAME_WIDTH), is_figure=False
+    )
+    if by in ("job", "group"):
+        yield _Column("User", _of_a_job(lambda row: row.user), is_figure=False)
+    if by != "job":
+        yield _Column("Jobs", lambda row: f"{row.jobs:,}" if row.jobs else "")
 
-    def text(row: Row) -> str:
-        if row.gained_s is None:
-            return UNKNOWN if row.shared_with else ""
-        return spelled(row.gained_s / 3600)
 
-    return _Column("Hours gained", text)
+def _of_a_job(text: Callable[[Row], object]) -> Callable[[Row], str]:
+    return lambda row: str(text(row) or "") if row.kind == "job" else ""
 
 
 def _sources(statement: Statement, row: Row) -> str:

@@ -21,7 +21,6 @@ _MIN_LAST_WIDTH = 16
 def render_table(
     header: Sequence[str],
     rows: Sequence[Sequence[str]],
-    *,
     right: Collection[str] = (),
     width: int | None = None,
 ) -> str:

@@ -1,6 +1,6 @@
 """The chart of which job held which device when, with its deadline."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count, groupby
 from typing import Literal, NamedTuple
 
@@ -85,29 +85,21 @@ class _Place(NamedTuple):
 def timeline(
     lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis, outsiders: Sequence[Outsider] = ()
 ) -> Html:
-    crowded = len(lanes) > _MOST_NAMED_LANES
-    if crowded:
-        lanes = sorted(lanes, key=lambda lane: lane.type)
-    placed = _places(lanes, bars, 0.5 if crowded else _HALF_HEIGHT)
-    is_shared = any(each.bottom - each.top < 1.5 * _HALF_HEIGHT for each in placed)
+    picture = _Picture(lanes, bars, axis)
+    is_shared = any(each.bottom - each.top < 1.5 * _HALF_HEIGHT for each in picture.placed)
     rows_inches = (0.6 if is_shared else 0.38) * len(lanes)
-    height_inches = min(5 + 0.008 * len(lanes), 12) if crowded else 0.8 + rows_inches
-    is_listed = len(placed) <= _MOST_VECTOR_BARS
-    ordered = sorted(bars, key=lambda bar: bar.start_s) if is_listed else []
-    details = {bar: (f"run-{n}", _described(bar, axis)) for n, bar in enumerate(ordered)}
-    keys: dict[Key, None] = {}
+    height_inches = min(5 + 0.008 * len(lanes), 12) if picture.crowded else 0.8 + rows_inches
     for drawing in (chart := Chart(height_inches=height_inches)):
-        picture = _Picture(drawing, lanes, bars, placed, axis, details)
-        keys |= dict.fromkeys(picture.draw(outsiders))
+        keys = picture.draw(drawing, outsiders)
     caption = "One row for each device."
-    if is_shared and not crowded:
+    if is_shared and not picture.crowded:
         caption += " Jobs that shared one lie one above the other."
-    if details:
+    if picture.details:
         caption += " A bar or a deadline leads to its line in the list below."
     elif bars:
         caption += " There are too many jobs to list: for each one's details, narrow the period."
-    lines = (element("li", text, id=name) for name, text in details.values())
-    listed = [folded("Every run, by its start", element("ul", *lines))] if details else []
+    lines = [element("li", text, id=name) for name, text in picture.details.values()]
+    listed = [folded("Every run, by its start", element("ul", *lines))] if lines else []
     return element("div", chart.html(caption, keys), *listed)
 
 
@@ -124,33 +116,30 @@ def _described(bar: Bar, axis: TimeAxis) -> str:
 
 
 class _Picture:
-    def __init__(
-        self,
-        drawing: Drawing,
-        lanes: Sequence[Lane],
-        bars: Sequence[Bar],
-        placed: Sequence[_Place],
-        axis: TimeAxis,
-        details: Mapping[Bar, tuple[str, str]],
-    ) -> None:
-        self._drawing, self._axes, self._axis = drawing, drawing.axes[0], axis
-        self._lanes, self._bars, self._placed, self._details = lanes, bars, placed, details
-        self._crowded = len(lanes) > _MOST_NAMED_LANES
-        self._row_of = {lane.device: row for row, lane in enumerate(lanes)}
-        most = _MOST_NARROW_VECTOR_BARS if drawing.is_narrow else _MOST_VECTOR_BARS
-        self._is_linked = len(placed) <= most
+    def __init__(self, lanes: Sequence[Lane], bars: Sequence[Bar], axis: TimeAxis) -> None:
+        self._bars, self._axis = bars, axis
+        self.crowded = len(lanes) > _MOST_NAMED_LANES
+        self._lanes = sorted(lanes, key=lambda lane: lane.type) if self.crowded else lanes
+        self._row_of = {lane.device: row for row, lane in enumerate(self._lanes)}
+        self.placed = _places(self._lanes, bars, 0.5 if self.crowded else _HALF_HEIGHT)
+        is_listed = len(self.placed) <= _MOST_VECTOR_BARS
+        ordered = sorted(bars, key=lambda bar: bar.start_s) if is_listed else []
+        self.details = {bar: (f"run-{n}", _described(bar, axis)) for n, bar in enumerate(ordered)}
 
-    def draw(self, outsiders: Sequence[Outsider]) -> list[Key]:
+    def draw(self, drawing: Drawing, outsiders: Sequence[Outsider]) -> list[Key]:
+        self._drawing, self._axes = drawing, drawing.axes[0]
+        most = _MOST_NARROW_VECTOR_BARS if drawing.is_narrow else _MOST_VECTOR_BARS
+        self._is_linked = len(self.placed) <= most
         self._drawing.figure.set_dpi(200)
         keys = self._draw_bars() + self._draw_outsiders(outsiders)
-        if not self._crowded:
+        if not self.crowded:
             keys += self._draw_pauses() + self._draw_limits()
             self._write_names()
-        if self._details or not self._crowded:
+        if self.details or not self.crowded:
             keys += self._draw_deadlines()
         self._label_lanes()
         self._axis.apply(self._drawing)
-        self._axes.set_ylim(len(self._lanes) - 0.5, -0.5 if self._crowded else -0.7)
+        self._axes.set_ylim(len(self._lanes) - 0.5, -0.5 if self.crowded else -0.7)
         self._axes.grid(False, axis="y")
         self._axes.tick_params(axis="y", length=0)
         return keys
@@ -161,14 +150,14 @@ class _Picture:
         boxes = PolyCollection(
             [
                 _box(bar.start_s, max(bar.end_s - hair_s, bar.start_s + hair_s), top, bottom)
-                for bar, top, bottom in self._placed
+                for bar, top, bottom in self.placed
             ],
-            facecolors=[_COLOURS[each.bar.verdict] for each in self._placed],
+            facecolors=[_COLOURS[each.bar.verdict] for each in self.placed],
             linewidths=0,
             rasterized=not self._is_linked,
         )
         if self._is_linked:
-            self._drawing.link(boxes, [self._details[each.bar] for each in self._placed])
+            self._drawing.link(boxes, [self.details[each.bar] for each in self.placed])
         self._axes.add_collection(boxes)
         verdicts = {bar.verdict for bar in self._bars}
         return [Key(name, colour) for name, colour in _COLOURS.items() if name in verdicts]
@@ -179,34 +168,32 @@ class _Picture:
             for span in outsiders
             if (y := self._row_of.get(span.device)) is not None
         ]
-        if not bands:
-            return []
-        self._axes.add_collection(PolyCollection(bands, facecolors=PALETTE[1], zorder=0.9))
-        return [Key("outsider", PALETTE[1])]
+        return self._fill(bands, Key("outsider", PALETTE[1]), zorder=0.9)
 
     def _draw_pauses(self) -> list[Key]:
         boxes = [
             _box(start_s, end_s, top, bottom)
-            for bar, top, bottom in self._placed
+            for bar, top, bottom in self.placed
             for start_s, end_s in bar.paused
         ]
-        self._fill(boxes, _PAUSED_COLOUR)
-        return [Key("paused", _PAUSED_COLOUR)] if boxes else []
+        return self._fill(boxes, Key("paused", _PAUSED_COLOUR))
 
     def _draw_limits(self) -> list[Key]:
         strips = [
             _box(start_s, end_s, bottom, bottom + 0.09)
-            for bar, _, bottom in self._placed
+            for bar, _, bottom in self.placed
             for start_s, end_s in bar.limited
         ]
-        self._fill(strips, _LIMITED_COLOUR)
-        return [Key("lowered power limit", _LIMITED_COLOUR, "\u25ac")] if strips else []
+        return self._fill(strips, Key("lowered power limit", _LIMITED_COLOUR, "\u25ac"))
 
-    def _fill(self, boxes: list[list[tuple[float, float]]], colour: str) -> None:
+    def _fill(
+        self, boxes: list[list[tuple[float, float]]], key: Key, zorder: float = 1
+    ) -> list[Key]:
         if boxes:
-            shapes = PolyCollection(boxes, facecolors=colour, linewidths=0)
+            shapes = PolyCollection(boxes, facecolors=key.colour, linewidths=0, zorder=zorder)
             shapes.set_rasterized(len(boxes) > _MOST_VECTOR_BARS)
             self._axes.add_collection(shapes)
+        return [key] if boxes else []
 
     def _draw_deadlines(self) -> list[Key]:
         due = [
@@ -234,12 +221,12 @@ class _Picture:
             rasterized=not self._is_linked,
         )
         if self._is_linked:
-            self._drawing.link(marks, [self._details[bar] for bar, _, _ in due])
+            self._drawing.link(marks, [self.details[bar] for bar, _, _ in due])
         return [Key("deadline", INK, "\u25bc")]
 
     def _write_names(self) -> None:
         axis, across = self._axis, _CHARACTERS_ACROSS[self._drawing.is_narrow]
-        for bar, top, bottom in self._placed:
+        for bar, top, bottom in self.placed:
             start_s, end_s = max(bar.start_s, axis.start_s), min(bar.end_s, axis.end_s)
             room = int((end_s - start_s) / axis.length_s * across) - 1
             if room >= min(len(bar.name), 7) and bottom - top >= _LEAST_NAMED_HEIGHT:
@@ -249,7 +236,7 @@ class _Picture:
 
     def _label_lanes(self) -> None:
         width = _LABEL_WIDTHS[self._drawing.is_narrow]
-        if not self._crowded:
+        if not self.crowded:
             names = [_label_of(lane, width) for lane in self._lanes]
             self._axes.set_yticks(range(len(names)), names)
             return

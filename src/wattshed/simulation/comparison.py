@@ -12,7 +12,7 @@ from wattshed.model.text import counted
 from wattshed.model.units import UNKNOWN, format_duration
 from wattshed.model.workload import Simulated, Summary, Workload
 from wattshed.report.accounts import at_rate
-from wattshed.report.statements import Cells, kwh, money, rounded
+from wattshed.report.statements import Cells, cost_heading, kwh, money, rounded
 from wattshed.simulation.scenario import Options
 from wattshed.simulation.scoring import busy_seconds, period_s
 from wattshed.simulation.workloads.recorded import IDLE_SHARE_OF_RATED
@@ -172,7 +172,7 @@ class Purchase:
     def _rows(self) -> Iterator[list[str]]:
         summaries = [each.result.summary for each in self._scenes]
         energies_j = list(map(self._energy_j, self._scenes))
-        currency = f", {self._cost.currency}" if self._cost.currency else ""
+        costs = [at_rate(energy_j, self._cost.per_kwh) for energy_j in energies_j]
         yield _row("Mean wait", [each.mean_wait_s for each in summaries], format_duration)
         yield _row("Longest wait", [each.max_wait_s for each in summaries], format_duration)
         for measure in (TURNAROUND, *[MISSED, LATENESS] * bool(summaries[0].deadlines), LAST_END):
@@ -182,7 +182,7 @@ class Purchase:
         yield [*start, change.replace("%", " points")]
         period = format_duration(self._period_s)
         yield _row(f"GPU energy in {period}, kWh", list(map(kwh, energies_j)), rounded)
-        yield _row(f"Cost{currency}", [at_rate(j, self._cost.per_kwh) for j in energies_j], money)
+        yield _row(cost_heading(self._cost), costs, money)
 
     def _energy_j(self, scene: Scene) -> float | None:
         """The summary's, and the idle draw that it lacks."""

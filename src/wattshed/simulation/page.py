@@ -23,7 +23,7 @@ from wattshed.report.accounts import (
 from wattshed.report.charts import PALETTE, Chart, Key
 from wattshed.report.page import Html
 from wattshed.report.power_chart import Draw
-from wattshed.report.statements import idle_draw_text, money, partners_text, rounded
+from wattshed.report.statements import cost_heading, idle_draw_text, money, partners_text, rounded
 from wattshed.report.time_axis import TimeAxis
 from wattshed.report.timeline import Bar, Lane, Verdict
 from wattshed.simulation.comparison import (
@@ -37,18 +37,17 @@ from wattshed.simulation.comparison import (
     Purchase,
     verdict,
 )
-from wattshed.simulation.scoring import ROUNDING_S, drawn_j
+from wattshed.simulation.scoring import ROUNDING_S, busy_seconds, drawn_j
 
 
-def write_report(
-    path: str,
+def simulation_page(
     workload: Workload,
     results: Sequence[Simulated],
     assumptions: Sequence[str],
     cost: Cost,
     goal: Goal = "balanced",
     purchase: Purchase | None = None,
-) -> None:
+) -> str:
     """Draw the first result's schedule, and put all of the results side by side."""
     result, summary = results[0], results[0].summary
     schedule = _Schedule(workload, result)
@@ -76,7 +75,7 @@ def write_report(
         *energy_page.power_section(schedule.layers(), axis, drawn),
         *energy_page.energy_section(statements),
     ]
-    page.write_document(path, page.render_page(f"Simulated schedule: {result.policy}", parts))
+    return page.render_page(f"Simulated schedule: {result.policy}", parts)
 
 
 class _Schedule:
@@ -90,7 +89,7 @@ class _Schedule:
         self._metered = result.summary.energy_j is not None
         ordered = sorted(result.runs, key=lambda run: (run.job, run.attempt, run.start_s))
         self._attempts = [list(own) for _, own in groupby(ordered, lambda r: (r.job, r.attempt))]
-        self._free = self._free_stretches(result.runs)
+        self._busy_s = busy_seconds(result.runs)
         uses = [DeviceUse(run.devices, run.start_s, run.end_s) for run in ordered]
         self._gpu_s = dict(zip(ordered, device_seconds(uses), strict=True))
         self._beside: defaultdict[Stretch, set[str]] = defaultdict(set)
@@ -105,8 +104,8 @@ class _Schedule:
             gpu_s = sum(self._gpu_s[run] for run in runs)
             energy = Energy(sum(map(drawn_j, runs)) if self._metered else None)
             charges.append(Charge("job", node, gpu_s, energy, name=job.name, user=job.user))
-        for name, stretches in self._free.items():
-            device, idle_s = self._devices[name], sum(end - start for start, end in stretches)
+        for name, device in self._devices.items():
+            idle_s = max(self.horizon_s - self._busy_s[name], 0.0)
             idle_j = device.idle_w * idle_s if self._metered and device.idle_w is not None else None
             charges.append(Charge("idle", device.node, idle_s, Energy(idle_j)))
         return charges
@@ -118,27 +117,15 @@ class _Schedule:
     def layers(self) -> dict[str, list[Draw]]:
         if not self._metered:
             return {}
-        runs = (run for runs in self._attempts for run in runs)
-        return {
-            power_chart.JOBS: [(run.start_s, run.end_s, drawn_j(run)) for run in runs],
-            power_chart.IDLE: [
-                (start_s, end_s, (self._devices[name].idle_w or 0.0) * (end_s - start_s))
-                for name, stretches in self._free.items()
-                for start_s, end_s in stretches
-            ],
-        }
-
-    def _free_stretches(self, runs: Iterable[Stretch]) -> dict[str, list[tuple[float, float]]]:
-        free: dict[str, list[tuple[float, float]]] = {name: [] for name in self._devices}
-        busy_until_s: defaultdict[str, float] = defaultdict(float)
-        for run in sorted(runs, key=lambda run: run.start_s):
-            for name in run.devices:
-                if run.start_s > busy_until_s[name]:
-                    free[name].append((busy_until_s[name], run.start_s))
-                busy_until_s[name] = max(busy_until_s[name], run.end_s)
-        for name, stretches in free.items():
-            stretches.append((busy_until_s[name], self.horizon_s))
-        return free
+        runs = [run for runs in self._attempts for run in runs]
+        # Every device idles throughout, less what a run displaces.
+        idle_w = {name: device.idle_w or 0.0 for name, device in self._devices.items()}
+        idle = [(0.0, self.horizon_s, self.horizon_s * sum(idle_w.values()))]
+        for run in runs:
+            displaced_w = sum(idle_w[name] for name in run.devices)
+            idle.append((run.start_s, run.end_s, -displaced_w * (run.end_s - run.start_s)))
+        jobs = [(run.start_s, run.end_s, drawn_j(run)) for run in runs]
+        return {power_chart.JOBS: jobs, power_chart.IDLE: idle}
 
     def _bar(self, runs: list[Stretch], last_attempt: list[Stretch]) -> Bar:
         first, job = runs[0], self._jobs[runs[0].job]
@@ -174,22 +161,20 @@ class _Schedule:
 
 
 def _purchase_section(purchase: Purchase) -> Iterable[Html]:
-    cells = purchase.cells()
     yield page.heading(f"Today, and {purchase.title[0].lower()}{purchase.title[1:]}")
-    yield page.table(cells.header, cells.rows, right=cells.right)
+    yield page.table(*purchase.cells())
     yield page.paragraph(" ".join(purchase.remarks()), faint=True)
 
 
 def _comparison_section(
     results: Sequence[Simulated], goal: Goal, rates: Statement
 ) -> Iterable[Html]:
-    currency = f", {rates.cost.currency}" if rates.cost.currency else ""
     measures = [
         each
         for each in (
             *[MISSED, LATENESS] * bool(results[0].summary.deadlines),
             ENERGY,
-            Measure(f"Cost{currency}", lambda s: rates.price(s.energy_j), money),
+            Measure(cost_heading(rates.cost), lambda s: rates.price(s.energy_j), money),
             Measure("CO2, kg", lambda s: rates.co2_kg(s.energy_j), rounded),
             TURNAROUND,
             P99,

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from wattshed.host.files import write_atomically
+from wattshed.host.files import read_or_empty, write_atomically
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import quoted
 from wattshed.slurm.main import COMMANDS
@@ -39,7 +39,4 @@ def install(folder: Path) -> None:
 
 
 def _is_ours(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return _MARK.encode() in file.read(1024)
+    return path.is_file() and _MARK.encode() in read_or_empty(str(path), 1024)

@@ -1,58 +1,45 @@
 """Run one of the commands, and turn errors into Slurm's exit statuses."""
 
 import gc
-import io
-import os
 import sys
+from functools import partial
 from importlib import import_module
 
 from wattshed import __version__
+from wattshed.host.commands import run_command, uncollected
 from wattshed.model.errors import WattshedError
 from wattshed.model.text import printable
 from wattshed.slurm.getopt import HelpWantedError, UsageError
 
-# Each command's module, which has a function of the command's name.
-COMMANDS = {
-    **{
-        name: name for name in ("sbatch", "srun", "squeue", "scancel", "sacct", "sinfo", "scontrol")
-    },
-    "salloc": "srun",
-}
+COMMANDS = ("sbatch", "srun", "squeue", "scancel", "sacct", "sinfo", "scontrol", "salloc")
 # The release of Slurm that the commands are compared with. Clients read it from --version.
 SLURM_VERSION = "22.05.8"
 _QUEUEING = ("sbatch", "srun", "salloc")
 
 
 def main(name: str) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    if sys.argv[1:] in (["-V"], ["--version"]):
+    return run_command(partial(_dispatch, name, sys.argv[1:]), partial(_fail, name))
+
+
+def _dispatch(name: str, words: list[str]) -> int:
+    """Each command is a function of its name, in a module of its name."""
+    if words in (["-V"], ["--version"]):
         print(f"slurm {SLURM_VERSION}")
         remark(f"These are the commands of wattshed {__version__}.")
         return 0
-    gc.disable()  # Imports make no garbage.
-    run = getattr(import_module(f"wattshed.slurm.commands.{COMMANDS[name]}"), name)
-    gc.freeze()
-    gc.enable()
+    with uncollected():
+        module = import_module(f"wattshed.slurm.commands.{'srun' if name == 'salloc' else name}")
+        gc.freeze()
     try:
-        status: int = run(sys.argv[1:]) or 0
-        sys.stdout.flush()
+        return getattr(module, name)(words) or 0
     except HelpWantedError as wanted:
         print(f"{name}, from wattshed. See docs/reference/slurm.md. It takes:\n{wanted}")
         return 0
-    except WattshedError as error:
-        remark(f"{name}: error: {error}")
-        return 255 if isinstance(error, UsageError) and name in _QUEUEING else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes again at exit.
-        return 141
-    except OSError as error:
-        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-        remark(f"{name}: error: {place}{error.strerror or error}")
-        return 1
-    return status
+
+
+def _fail(name: str, error: WattshedError) -> int:
+    remark(f"{name}: error: {error}")
+    return 255 if isinstance(error, UsageError) and name in _QUEUEING else 1
 
 
 def remark(message: str) -> None:

@@ -90,7 +90,7 @@ def job_view(job: JobView) -> dict[str, object]:
 
 def results_view(rows: list[Result], sort: str) -> dict[str, object]:
     """`sort` is a column, with a minus in front for the other way round."""
-    keys, names = results.grid_keys(rows), results.telling_names(rows)[: results.MOST_COLUMNS]
+    keys, names = results.grid_keys(rows), results.shown_metric_names(rows)[: results.MOST_COLUMNS]
     if (key := sort.removeprefix("-")) not in (*keys, *names, "seconds", "energy_j"):
         key, sort = results.leading_metric(rows) or "", ""
     highest_first = results.is_best_highest(rows, key) != sort.startswith("-")

@@ -143,8 +143,8 @@ class Past:
 def _users(history: History) -> Iterable[dict[str, object]]:
     for row in statement_of(charges_of(history), "user", Cost()).rows:
         source = weakest((row.energy.gpu_source, row.energy.cpu_source))
-        figures = {"energy_j": row.energy.total_j, "gpu_s": row.gpu_s, "idle_gpu_s": row.idle.gpu_s}
-        yield {"name": row.name, "source": source, **figures}
+        times = {"gpu_s": row.gpu_s, "idle_gpu_s": row.extras.idle_gpu_s}
+        yield {"name": row.name, "source": source, "energy_j": row.energy.total_j, **times}
 
 
 def _floor(at_s: float, step_s: int = _BIN_S) -> int:

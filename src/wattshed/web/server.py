@@ -60,7 +60,7 @@ class Server(ThreadingTCPServer):
         self.routes = routes
         self.token = token
         self.name = f"{secrets.token_hex(8)}.localhost"
-        self._places = threading.Semaphore(_MOST_CONNECTIONS)
+        self._free_connections = threading.Semaphore(_MOST_CONNECTIONS)
 
     @property
     def url(self) -> str:
@@ -81,13 +81,13 @@ class Server(ThreadingTCPServer):
         self._ipv6_port.close()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._places.acquire(blocking=False)
+        return self._free_connections.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
             super().finish_request(request, client_address)
         finally:
-            self._places.release()
+            self._free_connections.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), OSError):  # That is only a client that has gone.

@@ -18,9 +18,9 @@ from wattshed.cli.queue.session import connect
 from wattshed.client import logs
 from wattshed.client.connection import Connection
 from wattshed.config.home import Home
-from wattshed.model.errors import BadInputError, WattshedError
+from wattshed.model.errors import WattshedError
 from wattshed.model.measurements.history import History
-from wattshed.model.text import quoted
+from wattshed.report.board import read_board
 from wattshed.report.feed import Feed
 
 if TYPE_CHECKING:
@@ -41,11 +41,11 @@ def configure_top(parser: Parser) -> None:
 def configure_web(parser: Parser) -> None:
     parser.describe(_web, "wattshed web", "wattshed web --port 9300")
     text = f"on 127.0.0.1; 0 for any (default: {_USUAL_PORT}, or one of your own if that is taken)"
-    parser.add("--port", "N", text, _port)
+    parser.add_count("--port", 0, 65535, text)
     parser.add_flag("--any-user", "let other users in with the token, as a reverse proxy needs")
 
 
-class _Onlooker(Connection):
+class _PassiveConnection(Connection):
     """For a view that stays open: it prints nothing, and leaves a stopped daemon stopped."""
 
     def ask_raw(self, op: str, /, *, start: bool = False, **fields: object) -> bytes:
@@ -66,12 +66,12 @@ def _top(arguments: argparse.Namespace) -> None:
     from wattshed.report.top.terminal import Terminal, encoded
 
     connect().ask("status")
-    feed = _Onlooker(Home()).feed()
+    feed = _PassiveConnection(Home()).feed()
     console = Console(highlight=False)
     if arguments.json:
-        print_json(msgspec.to_builtins(feed.look_once()))
+        print_json(msgspec.to_builtins(read_board(feed.ask)))
     elif not sys.stdout.isatty() or console.is_dumb_terminal:
-        for line in still(feed.look_once(), terminal_width() or _PIPE_WIDTH):
+        for line in still(read_board(feed.ask), terminal_width() or _PIPE_WIDTH):
             print(encoded(console, line).rstrip())
     else:
         screen = Screen(feed)
@@ -84,17 +84,11 @@ def _top(arguments: argparse.Namespace) -> None:
                 terminal.draw(screen.lines(*terminal.size()))
 
 
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) <= 5 and int(text) <= 65535):
-        raise BadInputError(f"{quoted(text)} is not a port from 0 to 65535.")
-    return int(text)
-
-
 def _web(arguments: argparse.Namespace) -> None:
     from wattshed.web.routes import Routes
     from wattshed.web.token_file import kept_token, token_path
 
-    connection, path = _Onlooker(Home()), token_path()
+    connection, path = _PassiveConnection(Home()), token_path()
     routes = Routes(connection.feed(), connection.history)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     with _listening(arguments.port, routes, kept_token(path), path) as server:

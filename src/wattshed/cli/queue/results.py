@@ -7,12 +7,12 @@ import os
 import sys
 from functools import partial
 
-from wattshed.cli.output import STANDARD_OUTPUT, check_outputs, note, print_json, warn, write_result
+from wattshed.cli.output import note, print_json, warn, write_result
 from wattshed.cli.parsing import Parser
-from wattshed.cli.queue.session import add_selection, connect, selection_of
+from wattshed.cli.queue.session import add_selection, check_exports, connect, selection_of
 from wattshed.client import logs
 from wattshed.client.connection import Connection
-from wattshed.model.errors import BadInputError, WattshedError
+from wattshed.model.errors import WattshedError
 from wattshed.model.text import counted, printable
 
 TYPE_CHECKING = False
@@ -64,10 +64,8 @@ def follow_logs(
             # else's until the job starts.
             id, place = job["id"], job["attempt"] and (node or job["node"])
             if place and (id, place) not in followers:
-                source, lines = (
-                    logs.source_of(connection, id, place),
-                    tail if left is jobs else None,
-                )
+                source = logs.source_of(connection, id, place)
+                lines = tail if left is jobs else None
                 followers[id, place] = logs.Follower(source, headed, size, lines)
             try:
                 if place and job["state"] != "unreachable":
@@ -140,13 +138,8 @@ def _logs(arguments: argparse.Namespace) -> int:
 def _results(arguments: argparse.Namespace) -> None:
     from wattshed.report.jobs import results
 
-    connection, is_printed = connect(), arguments.csv == STANDARD_OUTPUT
-    if is_printed and arguments.json:
-        raise BadInputError("only one of --json and --csv can go to standard output.")
-    outputs = {"--csv": None if is_printed else arguments.csv}
-    check_outputs(
-        outputs, [connection.home.config, connection.home.database], prints=arguments.json
-    )
+    check_exports(arguments)
+    connection = connect()
     rows = connection.ask("results", **selection_of(arguments))
     tail = partial(logs.tail, connection)
     if faults := results.add_metrics(rows, partial(results.metrics_of, tail=tail)):

@@ -6,12 +6,13 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from wattshed.cli.output import note, print_json, warn
+from wattshed.cli.output import STANDARD_OUTPUT, check_outputs, note, print_json, warn
 from wattshed.cli.parsing import Parser
 from wattshed.client.connection import Connection
 from wattshed.config.home import Home
 from wattshed.config.jobs.options import BY_KEY, SECTIONS, Option
 from wattshed.config.jobs.slurm_scripts import hint_for
+from wattshed.model.errors import BadInputError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +29,15 @@ def print_answer(connection: Connection, op: str, **fields: Any) -> None:
         print_json(connection.ask(op, **fields))
     else:
         sys.stdout.buffer.write(connection.ask_raw(op, **fields))
+
+
+def check_exports(arguments: argparse.Namespace, html: str | None = None) -> None:
+    """Neither --csv nor --html may go where --json goes, or replace the queue's own files."""
+    home, is_printed = Home(), arguments.csv == STANDARD_OUTPUT
+    if is_printed and arguments.json:
+        raise BadInputError("only one of --json and --csv can go to standard output.")
+    outputs = {"--html": html, "--csv": None if is_printed else arguments.csv}
+    check_outputs(outputs, [home.config, home.database], prints=arguments.json or is_printed)
 
 
 def add_selection(parser: Parser) -> None:

@@ -8,13 +8,14 @@ import sys
 import time
 from collections.abc import Sequence
 
-from wattshed.cli.output import INTERRUPTED, note, print_json, terminal_width
+from wattshed.cli.output import note, print_json, terminal_width
 from wattshed.cli.parsing import Parser
 from wattshed.cli.queue.session import add_job_options, connect, options_of
 from wattshed.client.code import submit_drafts
 from wattshed.client.connection import Connection
 from wattshed.config.jobs.drafts import Drafter
 from wattshed.config.jobs.options import flag_of
+from wattshed.host.commands import INTERRUPTED
 from wattshed.model.deadlines import format_near, format_time, from_iso
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import counted, printable
@@ -107,10 +108,10 @@ def _announce(jobs: Sequence[JobView]) -> None:
         left = format_duration(deadline_s - now_s)
         note(f"{whose}: deadline {deadline}, in {left}")
     if jobs[0]["id"] is not None and jobs[0]["state"] == "queued":
-        note(f"{'jobs' if len(jobs) > 1 else 'job'} {_span(jobs)}: {_outlook(jobs, now_s)}")
+        note(f"{'jobs' if len(jobs) > 1 else 'job'} {_span(jobs)}: {_forecast(jobs, now_s)}")
 
 
-def _outlook(jobs: Sequence[JobView], now_s: float) -> str:
+def _forecast(jobs: Sequence[JobView], now_s: float) -> str:
     starts_s = [from_iso(job["expected_start"]) for job in jobs if job["expected_start"]]
     ranges = [list(map(from_iso, job["eta_range"])) for job in jobs if job["eta_range"]]
     bounds = [format_near(max(ends_s), now_s) for ends_s in zip(*ranges, strict=True)]
@@ -155,8 +156,7 @@ def _stream(connection: Connection, jobs: Sequence[JobView], as_json: bool, as_l
 
 
 def _watch(connection: Connection, jobs: Sequence[JobView], as_json: bool) -> int:
-    from wattshed.report.jobs.summary import summary_table
-    from wattshed.report.run_progress import live_progress
+    from wattshed.report.jobs.batch import live_progress, summary_table
 
     span = _span(jobs)
     refresh_s = _REFRESH_S * (1 + len(jobs) / 200)

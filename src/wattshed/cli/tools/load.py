@@ -9,9 +9,10 @@ import sys
 
 import msgspec
 
-from wattshed.cli.output import INTERRUPTED, check_outputs, note, print_json, print_table
+from wattshed.cli.output import check_outputs, note, print_json, print_table, write_result
 from wattshed.cli.parsing import Once, Parser
 from wattshed.config.values import read_positive_duration
+from wattshed.host.commands import INTERRUPTED
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.text import printable, quoted
 
@@ -58,7 +59,6 @@ def configure(parser: Parser) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     # It comes first, since it says what to install if the extra is missing.
     import wattshed.serve.http  # noqa: F401
-    from wattshed.report.page import write_document
     from wattshed.serve.load.html_report import render_report
     from wattshed.serve.load.sweep import measure_load
 
@@ -73,8 +73,7 @@ def _run(arguments: argparse.Namespace) -> int:
     for text in result.notes:
         note(text)
     if arguments.html is not None and result.points:
-        write_document(arguments.html, render_report(result))
-        note(f"Wrote {arguments.html}.")
+        write_result(arguments.html, render_report(result))
     if not result.complete:
         return INTERRUPTED
     return 0 if any(point.ok for point in result.points) else 1

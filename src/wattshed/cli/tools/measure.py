@@ -51,13 +51,13 @@ def _run(arguments: argparse.Namespace) -> int:
                 command, environment, sampler, gpus, output_to_stderr=arguments.json, trace=trace
             )
     exit_code = ended.status if ended.status >= 0 else 128 - ended.status
-    cautions = _cautions(first, ended)
+    warnings = _warnings(first, ended)
     if arguments.json:
-        print_json({"exit_code": exit_code, **_as_json(ended.result, idle), "warnings": cautions})
+        print_json({"exit_code": exit_code, **_as_json(ended.result, idle), "warnings": warnings})
     else:
         note(_as_text(ended.result, idle, gpus))
-    for caution in cautions:
-        warn(caution)
+    for warning in warnings:
+        warn(warning)
     if ended.status == -signal.SIGINT and not arguments.json:
         # A shell leaves its loop only if the command itself died of Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -82,10 +82,7 @@ def _trace_file(path: str | None, columns: list[str]) -> Iterator[Trace | None]:
     if path is None:
         yield None
         return
-    try:
-        file = open(path, "w")  # noqa: SIM115 - a full disk must not end the command, so see below
-    except OSError as error:
-        raise BadInputError(f"--csv {path}: {error.strerror}.") from None
+    file = open(path, "w")  # noqa: SIM115 - a full disk must not end the command, so see below
 
     def write(seconds: float, watts: dict[str, float]) -> None:
         cells = (f"{watts[column]:.1f}" if column in watts else "" for column in columns)
@@ -102,12 +99,12 @@ def _trace_file(path: str | None, columns: list[str]) -> Iterator[Trace | None]:
             warn(f"the trace in {path} is incomplete: {error.strerror}.")
 
 
-def _cautions(first: Reading, ended: Ended) -> list[str]:
-    cautions = [first.driver_fault or "", *warnings_about(ended.result)]
-    cautions += [hint for hint in first.hints if not hint.startswith("GPU ")]
+def _warnings(first: Reading, ended: Ended) -> list[str]:
+    warnings = [first.driver_fault or "", *warnings_about(ended.result)]
+    warnings += [hint for hint in first.hints if not hint.startswith("GPU ")]
     if set(ended.result.energy_source.values()) <= {None, "estimated"}:
-        cautions.append("no energy sensor could be read, so this is an estimate from CPU time.")
-    return list(filter(None, cautions))
+        warnings.append("no energy sensor could be read, so this is an estimate from CPU time.")
+    return list(filter(None, warnings))
 
 
 def _idle_w(idle: Result) -> dict[str, float | None]:

@@ -7,7 +7,7 @@ import msgspec
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from wattshed.cli.output import check_outputs, note, print_json
+from wattshed.cli.output import check_outputs, note, print_json, write_result
 from wattshed.cli.parsing import Parser, number
 from wattshed.config.home import Home
 from wattshed.config.jobs.options import GOALS
@@ -65,8 +65,8 @@ def _simulate(arguments: argparse.Namespace) -> None:
     cost = read_settings(Home().config).cost if arguments.html or today else Cost()
     for assumption in assumptions:
         note(f"assumed: {assumption}")
-    apt = [name for name in POLICIES if name != "dnn-occu" or workload.pairs]
-    others = [name for name in apt if name != arguments.policy] if arguments.compare else []
+    usable = [name for name in POLICIES if name != "dnn-occu" or workload.pairs]
+    others = [name for name in usable if name != arguments.policy] if arguments.compare else []
     tried = [_options(arguments, name) for name in (arguments.policy, *others)]
     results = [_run(workload, options) for options in tried]
     before = Scene(today, _run(today, tried[0])) if today else None
@@ -74,10 +74,10 @@ def _simulate(arguments: argparse.Namespace) -> None:
     terms = list(terms_of(workload, tried)) if others else []
     assumptions = [*terms, *assumptions]
     if arguments.html:
-        from wattshed.simulation.page import write_report
+        from wattshed.simulation.page import simulation_page
 
-        write_report(arguments.html, workload, results, assumptions, cost, arguments.goal, purchase)
-        note(f"Wrote {arguments.html}.")
+        text = simulation_page(workload, results, assumptions, cost, arguments.goal, purchase)
+        write_result(arguments.html, text)
     if arguments.json:
         policies = {result.policy: result.summary for result in results}
         extras = {"simulated": True, "assumptions": assumptions, "policies": policies}
@@ -89,9 +89,7 @@ def _simulate(arguments: argparse.Namespace) -> None:
     if others:
         print("", *verdict(results, arguments.goal), "", *terms, sep="\n")
     if purchase:
-        cells = purchase.cells()
-        table = render_table(cells.header, cells.rows, right=cells.right)
-        print("", table, "", *purchase.remarks(), sep="\n")
+        print("", render_table(*purchase.cells()), "", *purchase.remarks(), sep="\n")
 
 
 def _today(workload: Workload, cluster: str | None, assumptions: list[str]) -> Workload | None:

@@ -1,1 +1,1 @@
-"""Jobs as people read them: a `listing`, `details`, a `summary` and `results`, in `phrases`."""
+"""Jobs as people read them: a `listing`, `details`, a `batch` and `results`, in `phrases`."""

@@ -70,7 +70,7 @@ def metric_names(rows: Sequence[Result]) -> list[str]:
     return by_interest({name: None for row in rows for name in row["metrics"]})
 
 
-def telling_names(rows: Sequence[Result]) -> list[str]:
+def shown_metric_names(rows: Sequence[Result]) -> list[str]:
     """Without the settings that jobs echo: numbers that all have alike."""
     return [
         name
@@ -128,26 +128,26 @@ def ranked(rows: Sequence[Result], key: str, highest_first: bool) -> list[Result
             number = nan if value is None else float(str(value))
             if not isfinite(number):
                 return 3, 0.0, ""
-            return _is_set_back(row, key), -number if highest_first else number, ""
+            return _ranks_last(row, key), -number if highest_first else number, ""
         return 2, 0.0, str(value)
 
     return sorted(rows, key=place)
 
 
 def order_in_words(rows: Sequence[Result], key: str, highest_first: bool) -> str:
-    is_mixed = len({_is_set_back(row, key) for row in rows}) > 1
+    is_mixed = len({_ranks_last(row, key) for row in rows}) > 1
     after = "; failed and cancelled jobs after the rest" * is_mixed
     return f"By {key}, {'highest' if highest_first else 'lowest'} first{after}."
 
 
-def _is_set_back(row: Result, key: str) -> bool:
+def _ranks_last(row: Result, key: str) -> bool:
     return row["state"] in _CUT_SHORT and key not in ("id", *row["grid"])
 
 
 def results_table(rows: Sequence[Result], key: str | None, highest_first: bool) -> str:
-    keys, telling = grid_keys(rows), telling_names(rows)
+    keys, shown = grid_keys(rows), shown_metric_names(rows)
     first = [key] if key in metric_names(rows) and key not in keys else []
-    names = list(dict.fromkeys([*filter(None, first), *telling]))
+    names = list(dict.fromkeys([*filter(None, first), *shown]))
     names, others = names[:MOST_COLUMNS], names[MOST_COLUMNS:]
     is_named = need_names(rows)
     header = ["ID", *["NAME"] * is_named, "STATE", *keys, *names, "TIME", "ENERGY"]

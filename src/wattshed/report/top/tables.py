@@ -26,10 +26,10 @@ Cell = str | Text
 
 
 class Column(NamedTuple):
-    """Those with the highest `spare` go first. One with a `least` width may be cut down to it."""
+    """The highest `drop_order` goes first, and 0 never. One with a `least` width may be cut."""
 
     heading: str
-    spare: int = 0
+    drop_order: int = 0
     least: int | None = None
     most: int = 40
     right: bool = False
@@ -56,35 +56,35 @@ _BAR_WIDTH = 8
 _DEVICE_COLUMNS = (
     Column("NODE", least=6, most=20),
     Column("DEVICE"),
-    Column("TYPE", spare=2, least=9, most=24),
-    Column("", spare=1),
+    Column("TYPE", drop_order=2, least=9, most=24),
+    Column("", drop_order=1),
     Column("WATTS", right=True),
     Column("UTIL", right=True),
-    Column("MEMORY", spare=3, right=True),
+    Column("MEMORY", drop_order=3, right=True),
     Column("JOBS", least=16, most=200),
 )
 _NODE_COLUMNS = (
     Column("NODE", least=8, most=20),
-    Column("DEVICES", spare=1),
-    Column("TYPE", spare=3, least=9, most=24),
-    Column("", spare=2),
+    Column("DEVICES", drop_order=1),
+    Column("TYPE", drop_order=3, least=9, most=24),
+    Column("", drop_order=2),
     Column("WATTS", right=True),
     Column("STATE", least=16, most=200),
 )
 _JOB_COLUMNS = (
     Column("ID", right=True),
     Column("NAME", least=18, most=32),
-    Column("USER", spare=3, least=6, most=12),
+    Column("USER", drop_order=3, least=6, most=12),
     Column("STATE"),
-    Column("WHERE", spare=6, least=10, most=24),
-    Column("UTIL", spare=5, right=True),
-    Column("", spare=4),
+    Column("WHERE", drop_order=6, least=10, most=24),
+    Column("UTIL", drop_order=5, right=True),
+    Column("", drop_order=4),
     Column("DONE", right=True),
-    Column("TIME", spare=8, right=True),
-    Column("ENDS", spare=2),
-    Column("DEADLINE", spare=1),
-    Column("ENERGY", spare=5, right=True),
-    Column("NOTE", spare=7, least=16, most=200),
+    Column("TIME", drop_order=8, right=True),
+    Column("ENDS", drop_order=2),
+    Column("DEADLINE", drop_order=1),
+    Column("ENERGY", drop_order=5, right=True),
+    Column("NOTE", drop_order=7, least=16, most=200),
 )
 _GAP = 2
 
@@ -252,10 +252,10 @@ def _widths(columns: Sequence[Column], rows: list[list[Text]], width: int) -> di
     def left_over() -> int:
         return width - sum(widths.values()) - _GAP * (len(widths) - 1)
 
-    for place in sorted(widths, key=lambda place: -columns[place].spare):
-        if left_over() < 0 and columns[place].spare:
+    for place in sorted(widths, key=lambda place: -columns[place].drop_order):
+        if left_over() < 0 and columns[place].drop_order:
             del widths[place]
-    for place in sorted(widths, key=lambda place: columns[place].spare):
+    for place in sorted(widths, key=lambda place: columns[place].drop_order):
         widths[place] = min(wanted[place], widths[place] + max(left_over(), 0))
     return widths
 

@@ -7,7 +7,7 @@ sacct     reads Slurm's accounting records
 history   reads the queue's own ledger
 recorded  turns the runs of those last two into jobs
 trace     is what every reader returns
-cluster   gives a trace its devices, and `scaling` its speeds on a type that is new to it
+cluster   gives a trace its devices, and its speeds on a type that is new to it
 checks    refuses what could not be simulated, and says what is still missing
 
 `docs/reference/workloads.md` describes the formats.

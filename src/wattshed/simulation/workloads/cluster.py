@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import count
+from math import log
 from statistics import median
 
 from msgspec import Struct
@@ -17,11 +18,10 @@ from wattshed.config.formats.sheet import check_count
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.machines.gpu_specs import GpuSpec, find_gpu, nearest_gpu_names
 from wattshed.model.machines.type_names import short_type, type_matches
-from wattshed.model.profile import MAX_TYPES
+from wattshed.model.profile import MAX_TYPES, Point
 from wattshed.model.text import printable, quoted
 from wattshed.model.workload import WorkloadDevice
-from wattshed.simulation.workloads import scaling
-from wattshed.simulation.workloads.trace import MAX_DEVICES, Trace
+from wattshed.simulation.workloads.trace import MAX_DEVICES, Curves, Trace
 
 
 class ClusterOption(Struct, frozen=True):
@@ -102,11 +102,11 @@ def assume_cluster(trace: Trace, sizes: dict[str, int], reason: str) -> None:
 
 def scale_to(trace: Trace, type_name: str, spec: GpuSpec) -> None:
     """Give a curve on this type to each profile that lacks one, where it can be scaled."""
-    scale = cache(scaling.scaled)
+    scale = cache(_scaled)
     sources: Counter[tuple[str, GpuSpec]] = Counter()
     metered = False
     for curves in trace.profiles.values():
-        if type_name not in curves and (source := scaling.nearest_source(curves, spec)):
+        if type_name not in curves and (source := _nearest_source(curves, spec)):
             curves[type_name] = scale(curves[source[0]], source[1], spec)
             sources[source] += 1
             metered = metered or curves[type_name][0].power_w is not None
@@ -120,6 +120,25 @@ def scale_to(trace: Trace, type_name: str, spec: GpuSpec) -> None:
             f"makers' specifications, as {ratios}."
             + (f" Watts are scaled by the rated power, {spec.tdp_w:g} W." if metered else "")
         )
+
+
+def _nearest_source(curves: Curves, target: GpuSpec) -> tuple[str, GpuSpec] | None:
+    """The type to scale from: the nearest in speed, as it leaves the least to guess."""
+    known = [(name, spec) for name in curves if (spec := find_gpu(name))]
+    return min(known, key=lambda each: abs(log(target.speed / each[1].speed)), default=None)
+
+
+def _scaled(points: tuple[Point, ...], source: GpuSpec, target: GpuSpec) -> tuple[Point, ...]:
+    """Rough figures from the makers' specifications, for a type on which a job never ran."""
+    faster, more_power = target.speed / source.speed, target.tdp_w / source.tdp_w
+    return tuple(
+        Point(
+            point.speed * faster,
+            None if point.limit_w is None else point.limit_w * target.tdp_w / source.tdp_w,
+            None if point.power_w is None else point.power_w * more_power,
+        )
+        for point in points
+    )
 
 
 def _add_nodes(trace: Trace, nodes: Iterable[tuple[int, WorkloadDevice]]) -> None:

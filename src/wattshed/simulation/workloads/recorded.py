@@ -99,7 +99,7 @@ def fill_in(trace: Trace) -> None:
     """Once the devices are known, give every job a speed and a draw on each of their types."""
     types = list(dict.fromkeys(device.type for device in trace.devices))
     if types:
-        _adopt_strangers(trace, types)
+        _retype_unscalable_runs(trace, types)
     specs = {name: spec for name in types if (spec := find_gpu(name))}
     _follow_predictions(trace, specs)
     for name, spec in specs.items():
@@ -137,16 +137,16 @@ def _peak(runs: list[PastRun]) -> int:
     return max(accumulate(change for _, change in sorted(changes)))
 
 
-def _adopt_strangers(trace: Trace, types: list[str]) -> None:
+def _retype_unscalable_runs(trace: Trace, types: list[str]) -> None:
     """A run on a type that is neither in the cluster nor in the specifications cannot be scaled."""
-    strangers: dict[str, list[int]] = {}
+    unscalable: dict[str, list[int]] = {}
     can_scale = any(map(find_gpu, types))
     for index, job in enumerate(trace.jobs):
         ((name, _),) = trace.profiles[job.profile].items()
         if name not in types and not (can_scale and find_gpu(name)):
-            strangers.setdefault(name, []).append(index)
+            unscalable.setdefault(name, []).append(index)
             trace.profiles[job.profile] = {types[0]: (Point(1.0),)}
-    for name, indices in strangers.items():
+    for name, indices in unscalable.items():
         unknown = "is not recorded" if name == UNTYPED else f"{quoted(name)} cannot be scaled"
         trace.assumptions.append(
             f"The GPU type {unknown} for {counted(len(indices), 'job')}, from "

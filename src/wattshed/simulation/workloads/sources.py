@@ -1,14 +1,12 @@
 """Choosing the reader, and taking its trace to a workload."""
 
-import gc
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from wattshed.config.formats.sheet import find_sheet, lines_of
 from wattshed.config.formats.text_files import read_bytes, table_text, utf8_text
+from wattshed.host.commands import uncollected
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.workload import Workload
 from wattshed.simulation.workloads import sacct, table
@@ -42,7 +40,7 @@ def read_workload(
     if source.lower().endswith(_WORKBOOKS):
         raise BadInputError(f"{source} is a workbook. Save its sheet as CSV.")
     raw = None if source == HISTORY else read_bytes(source, _MAX_BYTES)
-    with located(source), _uncollected():
+    with located(source), uncollected():
         trace = read_history(period) if raw is None else _read_file(raw, option, period)
         if period != Period() and not trace.recorded:
             raise BadInputError("--since and --until apply only to history and to sacct exports.")
@@ -64,18 +62,6 @@ def without_added(workload: Workload, cluster: str | None) -> Workload | None:
     places = ["without the added GPUs"] * len(jobs)
     check_fit(Trace(jobs, places, workload.profiles, devices=list(devices)))
     return replace(workload, devices=devices)
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Reading makes millions of objects and no garbage, so collections would only walk them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _read_file(raw: bytes, option: ClusterOption, period: Period) -> Trace:

@@ -91,9 +91,9 @@ def _shown(typed: Given, operands: list[str]) -> list[str]:
     if "wrap" in typed:
         return ["-c", typed["wrap"]]
     folder, name = os.path.split(operands[0] if operands else "/dev/stdin")
-    # A launcher's file for the occasion says nothing, and the folder that it is in holds no code.
-    is_passing = name[0] == "." or folder in ("/dev", "/dev/fd", "/tmp", os.environ.get("TMPDIR"))
-    return ["-", *operands[1:]] if is_passing else operands
+    # A launcher's temporary script has no useful name, and its folder holds no code.
+    is_temporary = name[0] == "." or folder in ("/dev", "/dev/fd", "/tmp", os.environ.get("TMPDIR"))
+    return ["-", *operands[1:]] if is_temporary else operands
 
 
 def _streams(given: Given, draft: Fields, index: int | None) -> Fields:

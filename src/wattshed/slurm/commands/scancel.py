@@ -31,7 +31,11 @@ def scancel(words: list[str]) -> None:
     named = find_named(connection, ids, strict=False) if ids else find_jobs(connection)
     if not ids and "user" not in given and own_name() != "root":
         given["me"] = ""  # An admin who means other users' jobs must say so.
-    jobs = [str(job.id) for job in filtered(named, given, main_has_all=False) if not job.ended]
+    live = [job for job in named if not job.ended]
+    if "partition" in given:  # In a listing, `main` has every job. Here it has only its own.
+        wanted = set(given["partition"].split(","))
+        live = [job for job in live if not wanted.isdisjoint(job.labels["partition"].split(","))]
+    jobs = [str(job.id) for job in filtered(live, given)]
     if not jobs:
         if ids and not named and "quiet" not in given:
             remark(f"scancel: there is no job {' '.join(ids)}.")

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 from wattshed.client.connection import Connection
@@ -76,10 +75,6 @@ def _names(nodes: list[Node]) -> str:
     return ",".join(node.name for node in nodes)
 
 
-def _fixed(text: str) -> Callable[[list[Node]], str]:
-    return lambda nodes: text
-
-
 # Nodes share a line if they agree in all that it shows of these.
 _EACH: list[Field[list[Node]]] = [
     Field("n", "nodehost", "HOSTNAMES", _names),
@@ -92,13 +87,13 @@ _EACH: list[Field[list[Node]]] = [
 ]
 _FIELDS: list[Field[list[Node]]] = [
     *_EACH,
-    Field("P", "partition", "PARTITION", _fixed(f"{PARTITION}*")),
-    Field("R", "partitionname", "PARTITION", _fixed(PARTITION)),
-    Field("a", "available", "AVAIL", _fixed("up")),
-    Field("l", "time", "TIMELIMIT", _fixed("infinite")),
-    Field("L", "defaulttime", "DEFAULTTIME", _fixed("n/a")),
-    Field("f", "features", "AVAIL_FEATURES", _fixed("(null)")),
-    Field("E", "reason", "REASON", _fixed("none")),
+    Field("P", "partition", "PARTITION", lambda nodes: f"{PARTITION}*"),
+    Field("R", "partitionname", "PARTITION", lambda nodes: PARTITION),
+    Field("a", "available", "AVAIL", lambda nodes: "up"),
+    Field("l", "time", "TIMELIMIT", lambda nodes: "infinite"),
+    Field("L", "defaulttime", "DEFAULTTIME", lambda nodes: "n/a"),
+    Field("f", "features", "AVAIL_FEATURES", lambda nodes: "(null)"),
+    Field("E", "reason", "REASON", lambda nodes: "none"),
     Field("D", "nodes", "NODES", len),
     Field("N", "nodelist", "NODELIST", _names),
     Field("C", "cpusstate", "CPUS(A/I/O/T)", _cpu_states),

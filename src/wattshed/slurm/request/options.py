@@ -47,18 +47,13 @@ SALLOC = Options(
 )
 
 # `SBATCH_PARTITION` and the like stand between the directives and the command line.
+_FROM_VARIABLES = """
+    account partition qos reservation wckey constraint error exclusive export gpus gres input output
+    signal wait job-name open-mode mem-per-cpu mem-per-gpu cpus-per-gpu gpus-per-node gpus-per-task
+    requeue no-requeue
+"""
 SBATCH_VARIABLES = {
-    **{name.upper(): name for name in ("account", "partition", "qos", "reservation", "wckey")},
-    **{name.upper(): name for name in ("constraint", "error", "exclusive", "export", "gpus")},
-    **{name.upper(): name for name in ("gres", "input", "output", "signal", "wait")},
-    **{
-        name.upper().replace("-", "_"): name
-        for name in ("job-name", "open-mode", "mem-per-cpu", "mem-per-gpu", "cpus-per-gpu")
-    },
-    "GPUS_PER_NODE": "gpus-per-node",
-    "GPUS_PER_TASK": "gpus-per-task",
-    "REQUEUE": "requeue",
-    "NO_REQUEUE": "no-requeue",
+    **{name.upper().replace("-", "_"): name for name in _FROM_VARIABLES.split()},
     "ARRAY_INX": "array",
     "MEM_PER_NODE": "mem",
     "TIMELIMIT": "time",

@@ -17,7 +17,7 @@ _RETRY_S = 0.2
 _TURN = 0  # The byte that a step holds while it takes the others.
 
 
-class Wish(NamedTuple):
+class Request(NamedTuple):
     """On one node."""
 
     cpus: int
@@ -26,38 +26,38 @@ class Wish(NamedTuple):
 
 
 class Slots:
-    def __init__(self, each: Wish) -> None:
+    def __init__(self, each: Request) -> None:
         self._each = each
         self._file = os.open(os.path.join(own_folder(), "slots"), os.O_RDWR | os.O_CREAT, 0o600)
 
-    def take(self, wishes: list[Wish], nodes: list[int], waits: bool) -> dict[int, list[int]]:
-        """For each wish a node, with the places of its GPUs among the job's there.
+    def take(self, requests: list[Request], nodes: list[int], waits: bool) -> dict[int, list[int]]:
+        """For each request a node, with the places of its GPUs among the job's there.
 
         Unless it `waits`, a step that finds too little free shares with those before it.
         """
         while True:
             fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _TURN)
             taken, left = {}, iter(nodes)
-            for wish in wishes:
+            for request in requests:
                 for node in left:
-                    if (gpus := self._take_on(node, wish)) is not None:
+                    if (gpus := self._take_on(node, request)) is not None:
                         taken[node] = gpus
                         break
-            if len(taken) == len(wishes):
+            if len(taken) == len(requests):
                 fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _TURN)
                 return taken
             fcntl.lockf(self._file, fcntl.LOCK_UN)
             if not waits:
-                return {node: [*range(w.gpus)] for node, w in zip(nodes, wishes, strict=False)}
+                return {node: [*range(w.gpus)] for node, w in zip(nodes, requests, strict=False)}
             time.sleep(_RETRY_S)
 
-    def _take_on(self, node: int, wish: Wish) -> list[int] | None:
+    def _take_on(self, node: int, request: Request) -> list[int] | None:
         first = 1 + node * sum(self._each)
-        cpus = self._lock(first, self._each.cpus, wish.cpus)
-        gpus = self._lock(first + self._each.cpus, self._each.gpus, wish.gpus)
+        cpus = self._lock(first, self._each.cpus, request.cpus)
+        gpus = self._lock(first + self._each.cpus, self._each.gpus, request.gpus)
         last = first + self._each.cpus + self._each.gpus
-        shares = self._lock(last, self._each.memory_shares, wish.memory_shares)
-        if (len(cpus), len(gpus), len(shares)) == wish:
+        shares = self._lock(last, self._each.memory_shares, request.memory_shares)
+        if (len(cpus), len(gpus), len(shares)) == request:
             return gpus
         fcntl.lockf(self._file, fcntl.LOCK_UN, sum(self._each), first)
         return None

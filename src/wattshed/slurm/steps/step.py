@@ -19,7 +19,7 @@ from wattshed.slurm.grammars import count, value_of
 from wattshed.slurm.inside import ALLOCATION, become, pattern_values, set_by_queue
 from wattshed.slurm.main import remark
 from wattshed.slurm.request.layout import Layout, memory_bytes, spell_counts
-from wattshed.slurm.steps.slots import MEMORY_SHARES, Slots, Wish, next_step
+from wattshed.slurm.steps.slots import MEMORY_SHARES, Request, Slots, next_step
 from wattshed.slurm.steps.tasks import Part, Task, Tasks, environment_of, write_all
 
 _FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM}
@@ -148,9 +148,9 @@ def _places(
     is_exact = "exclusive" in given or "exact" in given
     each = (layout.cpus_per_task or job["cpus_per_task"]) * (is_exact or not layout.gpus)
     each *= is_exact or not shares
-    wishes = [Wish(min(n * each, job["cpus"]), layout.gpus or 0, shares) for n in layout.tasks]
-    slots = Slots(Wish(job["cpus"], job["gpus"], MEMORY_SHARES))
-    return slots.take(wishes, nodes, is_exact or bool(layout.gpus or shares))
+    requests = [Request(min(n * each, job["cpus"]), layout.gpus or 0, shares) for n in layout.tasks]
+    slots = Slots(Request(job["cpus"], job["gpus"], MEMORY_SHARES))
+    return slots.take(requests, nodes, is_exact or bool(layout.gpus or shares))
 
 
 def _memory_shares(given: Given, job: Allocation, layout: Layout) -> int:
@@ -197,7 +197,7 @@ class _Step:
         self._exits: SimpleQueue[tuple[int, int]] = SimpleQueue()
         self._showing = threading.Lock()
         self._groups: list[Any] = []
-        self._patience_s = value_of(given, "wait", lambda text: count(text, 0))
+        self._wait_s = value_of(given, "wait", lambda text: count(text, 0))
         time_limit_s = value_of(given, "time", grammars.time_limit_s)
         signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
         for part in parts:
@@ -225,8 +225,8 @@ class _Step:
                 remark(f"srun: error: task {rank}: exit code {status}")
             if status and self._given.get("kill-on-bad-exit", "0") != "0":
                 self._signal(signal.SIGKILL)
-            elif self._patience_s:
-                self._signal_later(self._patience_s, signal.SIGKILL)
+            elif self._wait_s:
+                self._signal_later(self._wait_s, signal.SIGKILL)
         return worst
 
     def _signal_later(self, after_s: float, number: int) -> None:

@@ -125,7 +125,7 @@ class Tasks:
             )
             if pipe
         }
-        in_thread(partial(self._see_out, task["rank"], process, relays))
+        in_thread(partial(self._wait_for, task["rank"], process, relays))
 
     def _open(self, name: str) -> int:
         path = os.path.join(self._part["directory"], name)
@@ -147,7 +147,7 @@ class Tasks:
                 with suppress(OSError):
                     write_all(each, data)
 
-    def _see_out(
+    def _wait_for(
         self, rank: int, process: subprocess.Popen[bytes], relays: dict[int, Future[None]]
     ) -> None:
         code = process.wait()

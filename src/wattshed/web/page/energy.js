@@ -55,6 +55,6 @@ function energyView({ users, complete }, period) {
   return [
     h("div.scroll.users", h("table", h("thead", header), h("tbody", rows))),
     h("p.faint", complete ? `The last ${period}.` : `Part of the last ${period}, so far.`,
-      estimated && " ~ estimated, in whole or in part."),
+      estimated && ` ${ESTIMATED}`),
   ];
 }

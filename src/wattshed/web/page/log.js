@@ -15,8 +15,8 @@ function showLog(answer) {
   show(byId("following"), holdsStill ? h("button.plain.warn", "Paused. Follow the end") : h("span.faint", "Following"));
   if (holdsStill) return;
   const lines = answer?.value;
-  const excuse = answer?.fault ? sentence(answer.fault) : lines ? "No output." : "Reading the log…";
-  show(logBox, lines?.length ? lines.join("\n") : h("span.faint", excuse));
+  const placeholder = answer?.fault ? sentence(answer.fault) : lines ? "No output." : "Reading the log…";
+  show(logBox, lines?.length ? lines.join("\n") : h("span.faint", placeholder));
   logBox.scrollTop = logBox.scrollHeight;
   scrolledTo = logBox.scrollTop;
 }

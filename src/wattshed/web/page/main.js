@@ -6,12 +6,12 @@ const DEFAULTS = {
 };
 // What else a choice undoes.
 const UNDOES = { node: ["page"], search: ["page"], user: ["page"], kind: ["page"], group: ["job", "sort"], panel: ["job", "group", "sort"] };
-const PATIENCE_MS = 15000;
+const TIMEOUT_MS = 15000;
 // A tab that is out of sight asks only for the board, for its title.
 const HIDDEN_EVERY_MS = 60000;
 
-const heard = { board: JSON.parse(byId("first").textContent) };
-const VERSION = heard.board.version;
+const answers = { board: JSON.parse(byId("first").textContent) };
+const VERSION = answers.board.version;
 let chosen = readChoices();
 let serverFault = null;
 let pointed = null;
@@ -44,7 +44,7 @@ function followChoices() {
   const before = chosen;
   [chosen, lastField] = [readChoices(), null];
   for (const [field, names] of [["job", ["job", "log"]], ["group", ["results"]], ["period", ["past"]]]) {
-    if (chosen[field] !== before[field]) names.forEach((name) => delete heard[name]);
+    if (chosen[field] !== before[field]) names.forEach((name) => delete answers[name]);
   }
   const [wasOpen, isOpen] = [before, chosen].map((each) => each.job || each.group);
   if (isOpen && !wasOpen) panelOpener = [meaningOf(document.activeElement), document.activeElement.closest("[id]")];
@@ -66,8 +66,8 @@ function source(name, address, everyMs, draw) {
     const answer = wanted && (await fetchJson(wanted));
     if (own !== turn) return;
     timer = setTimeout(ask, document.hidden ? HIDDEN_EVERY_MS : everyMs(answer));
-    if (answer) heard[name] = { ...answer, value: answer.value ?? heard[name]?.value ?? null };
-    if (answer?.value) heard[name].address = wanted;
+    if (answer) answers[name] = { ...answer, value: answer.value ?? answers[name]?.value ?? null };
+    if (answer?.value) answers[name].address = wanted;
     if (wanted) draw();
   }
   // It waits for a pause in the typing.
@@ -77,14 +77,14 @@ function source(name, address, everyMs, draw) {
     [asked, turn] = [null, turn + 1];
     timer = setTimeout(ask, document.activeElement === byId("search") ? 150 : 0);
   }
-  return { ask, follow, isCurrent: () => heard[name]?.address === address() };
+  return { ask, follow, isCurrent: () => answers[name]?.address === address() };
 }
 
 async function fetchJson(address) {
   try {
     const response = await fetch(address, {
       headers: { Authorization: `Bearer ${TOKEN}` },
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     // The server has been started again, under a new name. Nothing more is asked meanwhile.
     if (response.status === 421) await new Promise(() => location.reload());
@@ -110,16 +110,16 @@ const sources = {
 };
 
 function chosenNodes() {
-  const nodes = heard.board.value?.nodes ?? [];
+  const nodes = answers.board.value?.nodes ?? [];
   const own = nodes.filter((node) => node.name === chosen.node);
   return own.length ? own : nodes;
 }
 
-const awaited = (answer) => notice(answer?.fault ? sentence(answer.fault) : "Asking the daemon…");
+const waitingNotice = (answer) => notice(answer?.fault ? sentence(answer.fault) : "Asking the daemon…");
 
 function drawStatus() {
-  const { value: board, user } = heard.board;
-  const fault = serverFault ?? heard.board.fault;
+  const { value: board, user } = answers.board;
+  const fault = serverFault ?? answers.board.fault;
   const at = board && near(seconds(board.at), Date.now() / 1000);
   document.body.classList.toggle("stale", Boolean(fault));
   byId("banner").hidden = !fault;
@@ -130,10 +130,10 @@ function drawStatus() {
 }
 
 function drawBoard() {
-  if (heard.board.version !== VERSION) location.reload();
+  if (answers.board.version !== VERSION) location.reload();
   drawStatus();
-  const board = heard.board.value;
-  if (!board) return show(byId("devices"), awaited(heard.board));
+  const board = answers.board.value;
+  if (!board) return show(byId("devices"), waitingNotice(answers.board));
   showPicker("node", `All ${count(board.nodes.length)} nodes`, board.nodes.map((node) => node.name));
   show(byId("totals"), totalsView(board));
   showAttention(board);
@@ -150,8 +150,8 @@ function showPicker(field, everything, names) {
 }
 
 function drawJobs() {
-  const [found, nowS] = [heard.jobs?.value, Date.now() / 1000];
-  if (!found) return show(byId("jobs"), awaited(heard.jobs));
+  const [found, nowS] = [answers.jobs?.value, Date.now() / 1000];
+  if (!found) return show(byId("jobs"), waitingNotice(answers.jobs));
   byId("jobs").ariaBusy = String(!sources.jobs.isCurrent());
   showPicker("user", "All users", found.users);
   show(byId("kinds"), kindsView(found.kinds, chosen.kind));
@@ -161,18 +161,18 @@ function drawJobs() {
 }
 
 function drawPlan() {
-  const [plan, target] = [heard.plan?.value, byId("plan")];
-  show(target, plan ? planView(plan, chosenNodes(), heard.board.value?.reservations ?? [], chosen.horizon, target.clientWidth) : awaited(heard.plan));
+  const [plan, target] = [answers.plan?.value, byId("plan")];
+  show(target, plan ? planView(plan, chosenNodes(), answers.board.value?.reservations ?? [], chosen.horizon, target.clientWidth) : waitingNotice(answers.plan));
 }
 
 function drawPast() {
-  const [past, target] = [heard.past?.value, byId("power")];
-  show(target, past ? powerView(past, pointed, target.clientWidth) : awaited(heard.past));
-  show(byId("energy"), past ? energyView(past, chosen.period) : awaited(heard.past));
+  const [past, target] = [answers.past?.value, byId("power")];
+  show(target, past ? powerView(past, pointed, target.clientWidth) : waitingNotice(answers.past));
+  show(byId("energy"), past ? energyView(past, chosen.period) : waitingNotice(answers.past));
 }
 
 function drawPanel() {
-  const [answer, details] = [chosen.job ? heard.job : heard.results, byId("details")];
+  const [answer, details] = [chosen.job ? answers.job : answers.results, byId("details")];
   byId("panel").hidden = !chosen.job && !chosen.group;
   byId("log-part").hidden = !chosen.job;
   if (byId("panel").hidden) return;
@@ -180,14 +180,14 @@ function drawPanel() {
   show(byId("panel-heading"), panelHeading(title));
   // The job may have been pruned while its panel was open.
   const fault = answer?.fault && h("p.warn", `${sentence(answer.fault)} This is from before.`);
-  if (!answer?.value) show(details, awaited(answer));
+  if (!answer?.value) show(details, waitingNotice(answer));
   else if (chosen.job) show(details, fault, jobPanelView(answer.value, Date.now() / 1000, details.clientWidth - 32));
   else show(details, fault, resultsView(answer.value, chosen.sort));
   drawLog();
 }
 
 function drawLog() {
-  if (chosen.job) showLog(heard.log);
+  if (chosen.job) showLog(answers.log);
 }
 
 function drawAll() {
@@ -216,7 +216,7 @@ async function moveToName(name) {
   const address = Object.assign(new URL(location), { hostname: name });
   document.querySelector("main").hidden = true;
   try {
-    await fetch(address.origin, { mode: "no-cors", signal: AbortSignal.timeout(PATIENCE_MS) });
+    await fetch(address.origin, { mode: "no-cors", signal: AbortSignal.timeout(TIMEOUT_MS) });
     location.replace(address);
   } catch {
     byId("banner").hidden = false;
@@ -244,5 +244,5 @@ function start() {
   askAll();
 }
 
-if (heard.board.move_to) moveToName(heard.board.move_to);
+if (answers.board.move_to) moveToName(answers.board.move_to);
 else start();

@@ -35,8 +35,6 @@ function whenAndWhy({ job, slot, behind, basis, place, why, metrics }, nowS) {
   const range = job.eta_range && `${job.eta_range.map(at).join(" to ")}, 9 times in 10`;
   const grounds = [range, basis && `from ${basis}`].filter(Boolean).join(", ");
   const unknown = basis || job.service ? "unknown" : "unknown: give --expect, or let a job like it run first";
-  const { limit_w: limitW, clock_ceiling_mhz: ceilingMhz } = slot ?? job;
-  const setting = ceilingMhz ? ` at ${ceilingMhz} MHz` : limitW ? ` at ${watts(limitW)}` : "";
   const isRunning = STARTED.includes(job.state);
   return [
     ["State", [stateOf(job), isRunning && done(job) && `, ${done(job)} done`, job.reason && `: ${job.reason}`]],
@@ -47,7 +45,7 @@ function whenAndWhy({ job, slot, behind, basis, place, why, metrics }, nowS) {
     job.ended_at ? ["Ended", at(job.ended_at)]
       : ["Should end", job.eta ? [at(job.eta), grounds && h("span.faint", ` (${grounds})`)] : unknown],
     ["Deadline", job.deadline && [deadlineCell(job, nowS), job.late_s && `, ${lateness(job)}`]],
-    ["Devices", place && place + setting],
+    ["Devices", place && [place, settingOf(slot ?? job)].filter(Boolean).join(" at ")],
     ["Why there", why],
     ["Beside", job.beside && jobLink(job.beside, "")],
     ["Used", job.seconds !== null && [duration(job.seconds), energyOf(job), job.attempt > 1 && `attempt ${job.attempt}`].filter(Boolean).join(", ")],
@@ -60,7 +58,7 @@ const CHOICE_COLUMNS = [
   ["Runs for", "right", (slot) => slot.seconds !== null && duration(slot.seconds)],
   ["Starts", "", (slot, nowS) => near(seconds(slot.start), nowS)],
   ["Ends", "", (slot, nowS) => near(seconds(slot.end), nowS)],
-  ["Setting", "right", (slot) => (slot.clock_ceiling_mhz ? `${slot.clock_ceiling_mhz} MHz` : slot.limit_w && watts(slot.limit_w))],
+  ["Setting", "right", settingOf],
   ["Energy", "right", (slot) => slot.energy_j !== null && joules(slot.energy_j)],
   ["Late by", "right", (slot) => slot.late_s && h("span.warn", duration(slot.late_s))],
 ];

@@ -51,7 +51,7 @@ function laneView(lane, nowS, lengthS) {
     const left = share(slot.startS);
     const right = slot.endS === null ? 1 : Math.min(share(slot.endS), 1);
     const half = sharing.length > 1 && sharing.includes(slot) ? ["upper", "lower"][sharing.indexOf(slot) % 2] : "";
-    const attributes = { style: `left:${percent(left)};width:${percent(right - left)}`, title: story(slot, nowS) };
+    const attributes = { style: `left:${percent(left)};width:${percent(right - left)}`, title: tooltipOf(slot, nowS) };
     return chooser(`bar.${kindOf(slot)}.${half}`, "job", slot.job, attributes,
       h("span", `${slot.job} `), h("span.ending", h("bdi", slot.name)));
   });
@@ -70,7 +70,7 @@ function laneView(lane, nowS, lengthS) {
     h("div.track", reserved, bars, deadlines));
 }
 
-function story(slot, nowS) {
+function tooltipOf(slot, nowS) {
   return [
     `${slot.job} ${slot.name}`,
     `${near(seconds(slot.start), nowS)} to ${near(slot.endS, nowS) || "an unknown end"}`,

@@ -14,6 +14,7 @@ function scaled(value, units) {
 
 const watts = (powerW) => scaled(powerW, ["W", "kW", "MW"]);
 const joules = (energyJ) => scaled(energyJ, ["J", "kJ", "MJ", "GJ"]);
+const settingOf = (slot) => (slot.clock_ceiling_mhz ? `${slot.clock_ceiling_mhz} MHz` : slot.limit_w && watts(slot.limit_w));
 const hours = (lengthS) => lengthS !== null && (lengthS / 3600).toFixed(lengthS < 36000 ? 2 : 0);
 const wholePercent = (share) => (share === null ? "" : `${Math.round(share * 100)}%`);
 const wattHours = (energyJ) => (energyJ < 360 ? joules(energyJ) : scaled(energyJ / 3600, ["Wh", "kWh", "MWh"]));

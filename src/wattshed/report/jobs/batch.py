@@ -1,6 +1,7 @@
-"""Progress while a file of jobs runs: bars on a terminal, and plain lines anywhere else."""
+"""For `run`: jobs' progress, as bars on a terminal or else as lines, and then how they ended."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,11 +11,19 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from wattshed.model.text import printable
-from wattshed.model.units import format_duration
+from wattshed.model.text import counted, printable
+from wattshed.model.units import UNKNOWN, format_duration, format_energy
 from wattshed.model.views import JobView
-from wattshed.report.jobs.phrases import format_progress, format_when, marked_energy
-from wattshed.report.jobs.summary import totals_line
+from wattshed.report.jobs.listing import job_columns
+from wattshed.report.jobs.phrases import (
+    FIGURES,
+    deadline_verdict,
+    format_devices,
+    format_progress,
+    format_when,
+    marked_energy,
+)
+from wattshed.report.table import render_columns
 
 Show = Callable[[Sequence[JobView]], None]
 
@@ -52,7 +61,7 @@ def _bars(jobs: Sequence[JobView], rows: int) -> Group:
             format_when(job["eta"], time.time(), ""),
             marked_energy(job),
         )
-    return Group(table, Text(f"{totals_line(jobs)} Ctrl-C detaches.", "dim"))
+    return Group(table, Text(f"{_totals_line(jobs)} Ctrl-C detaches.", "dim"))
 
 
 class _Lines:
@@ -72,3 +81,50 @@ class _Lines:
                 done = f", {format_progress(job)}" if moving else ""
                 line = f"job {job['id']} {job['name']}: {job['state']}{done}"
                 print(printable(line), file=self._file, flush=True)
+
+
+def summary_table(jobs: Sequence[JobView], width: int | None) -> str:
+    usual = job_columns(time.time(), width)
+    columns = {
+        "ID": usual["ID"],
+        "NAME": usual["NAME"],
+        "STATE": _ending,
+        "DEVICE": format_devices,
+        "TIME": usual["TIME"],
+        "DEADLINE": deadline_verdict,
+        "ENERGY": lambda job: format_energy(job["energy_j"]),
+    }
+    table = render_columns(columns | {"SOURCE": _sources}, jobs, FIGURES)
+    sources = set(map(_sources, jobs))
+    if width and len(sources) == 1 and max(map(len, table.splitlines())) > width:
+        table = f"{render_columns(columns, jobs, FIGURES)}\nSource of the energy: {sources.pop()}."
+    return f"{table}\n\n{_totals_line(jobs)}"
+
+
+def _totals_line(jobs: Sequence[JobView]) -> str:
+    states = ", ".join(f"{n:,} {state}" for state, n in Counter(j["state"] for j in jobs).items())
+    parts = [f"{counted(len(jobs), 'job')}: {states}"]
+    if due := [job for job in jobs if job["deadline"] and not _is_called_off(job)]:
+        met = sum(bool(job["deadline_met"]) for job in due)
+        parts.append(f"{met:,} of {counted(len(due), 'deadline')} met")
+    if known := [job["energy_j"] for job in jobs if job["energy_j"] is not None]:
+        sources = {str(each) for job in jobs for each in job["energy_source"].values() if each}
+        parts.append(f"{format_energy(sum(known))} ({', '.join(sorted(sources))})")
+    if saved := [job["saved_j"] for job in jobs if job["saved_j"] is not None]:
+        parts.append(f"Power control saved an estimated {format_energy(sum(saved))}")
+    return ". ".join(parts) + "."
+
+
+def _ending(job: JobView) -> str:
+    return f"failed ({job['exit_code']})" if job["state"] == "failed" else job["state"]
+
+
+def _is_called_off(job: JobView) -> bool:
+    """Whether it was cancelled before its deadline, which it then neither met nor missed."""
+    return job["state"] == "cancelled" and job["deadline_met"] is None
+
+
+def _sources(job: JobView) -> str:
+    sources = job["energy_source"]
+    parts = [f"GPU {sources['gpu'] or 'unknown'}"] if job["gpus"] and job["devices"] else []
+    return ", ".join(parts + [f"CPU {sources['cpu']}"] * bool(sources["cpu"])) or UNKNOWN
