@@ -97,6 +97,54 @@ def test_lists_behind_the_clients_key_are_read_with_it_and_shown_to_nobody_else(
     assert b"model=" not in gateway.get("/metrics").body
 
 
+def guesses(gateway, path=None, **headers):
+    """The answers to the name of a model that is there, and to one that is not."""
+
+    def ask(name):
+        if path:
+            return gateway.get(path + name, **headers)
+        return gateway.post(body=naming(name), **headers)
+
+    answers = {name: ask(name) for name in ("other", "ether")}
+    return {(each.status, each.body.replace(name.encode(), b"")) for name, each in answers.items()}
+
+
+@pytest.mark.parametrize("path", [None, "/v1/models/", "/metrics/?model="])
+def test_a_client_without_a_replicas_key_cannot_confirm_its_models_name(serve, pair, path):
+    pair[0].key, pair[1].key = "sesame", "simsim"
+    gateway = serve(pair)
+    gateway.until('replicas{state="ready"}', 2)
+    assert listed(gateway, authorization="Bearer sesame") == ["tiny"]
+    assert listed(gateway, authorization="Bearer simsim") == ["other"]
+    for key, status in [(None, 401), ("wrong", 401), ("sesame", 404)]:
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        assert [each[0] for each in guesses(gateway, path, **headers)] == [status]
+    assert not pair[1].posts
+
+
+def test_a_key_that_is_new_to_the_gateway_is_tried_before_its_request_is_routed(serve, pair):
+    pair[1].key = "sesame"
+    gateway = serve(pair)
+    gateway.until('replicas{state="ready"}', 2)
+    assert listed(gateway, authorization="Bearer sesame") == ["other", "tiny"]
+    assert gateway.post(body=naming("tiny")).status == 200
+    pair[1].key = "simsim"
+    response = gateway.post(body=naming("other"), authorization="Bearer simsim")
+    assert (response.status, response.headers["x-model"]) == (200, "other")
+    pair[1].die()
+    gateway.until('replicas{state="down"}', 1)
+    assert [each[0] for each in guesses(gateway, authorization="Bearer third")] == [503]
+
+
+def test_a_probe_that_needs_no_key_cannot_confirm_a_models_name(serve, pair):
+    gateway = serve(pair, 'api_key = "sesame"')
+    eventually(lambda: listed(gateway, authorization="Bearer sesame") == ["other", "tiny"])
+    for each in pair:
+        each.loaded = False
+    eventually(lambda: gateway.get("/health").status == 503)
+    assert [each[0] for each in guesses(gateway, "/health?model=")] == [503]
+
+
 def test_a_key_that_a_replica_has_taken_once_is_used_to_read_its_list(serve, replica):
     replica.key = "sesame"
     gateway = serve([replica])

@@ -1,4 +1,4 @@
-"""What a request asks for: its model and its prompt. The body itself is passed on untouched."""
+"""What a request holds: its model, its key and its prompt. The body is passed on untouched."""
 
 import re
 from contextlib import suppress
@@ -52,6 +52,12 @@ def model_of(request: Request) -> str | None:
 def _model_in(path: bytes) -> str | None:
     found = _IN_PATH.match(path)
     return unquote(found[1] or found[2]) if found else None
+
+
+def key_of(request: Request) -> bytes:
+    """The header lines that carry the client's own key, if it has one."""
+    names = (name for name in (b"authorization", b"x-api-key") if name in request.headers)
+    return b"".join(b"%s: %s\r\n" % (name, request.headers[name]) for name in names)
 
 
 def prefix_of(request: Request) -> list[int]:

@@ -4,6 +4,7 @@ import asyncio
 import json
 from typing import Any
 
+from wattshed.serve.gateway.asked import key_of
 from wattshed.serve.gateway.dispatch import Dispatcher
 from wattshed.serve.http.request import Request
 
@@ -17,7 +18,7 @@ async def answer_list(dispatcher: Dispatcher, request: Request) -> None:
     if service.managed:
         entries = {name: {} for name in dispatcher.groups.by_model}
     else:
-        key = None if service.api_key else request.headers.get(b"authorization")
+        key = b"" if service.api_key else key_of(request)
         for listed in await asyncio.gather(*(each.list_for(key) for each in endpoints)):
             entries = listed | entries
     ordered = sorted(entries.items())

@@ -26,6 +26,7 @@ _NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
 _READY_PERIOD_S, _UNREADY_PERIOD_S, _LEAST_PERIOD_S = 2.0, 0.25, 0.1
 _CHECK_TIMEOUT_S, _SLEEP_TIMEOUT_S = 5.0, 120.0
 _UNAUTHORIZED = (401, 403)
+_MOST_KEYS = 1024
 _ASLEEP = re.compile(rb'"is_sleeping"\s*:\s*true')
 Models = dict[str, dict[str, Any]]  # by name, with each one's entry in an OpenAI list
 
@@ -80,8 +81,10 @@ class Endpoint:
         self._may_sleep = self._may_list = True
         self._on_change = on_change
         self._models_were_given = bool(given_models)
-        self._borrowed_key: bytes | None = None
-        self._is_identified = False
+        # Clients' keys, as header lines: the one that checks use, and all that can read its list.
+        self._borrowed_key = b""
+        self._accepted_keys: set[bytes] = set()
+        self._is_identified = self._is_triton = False
         self._due = asyncio.Event()
         self._watcher = asyncio.create_task(self._watch())
 
@@ -92,7 +95,11 @@ class Endpoint:
     @property
     def hides_models(self) -> bool:
         """Whether it shows its list only to clients with a key of their own."""
-        return self.wants_key or self._borrowed_key is not None
+        return self.wants_key or bool(self._borrowed_key)
+
+    def shows_models_to(self, key: bytes) -> bool:
+        """As far as is known. `list_for` finds out."""
+        return not self.hides_models or key in self._accepted_keys
 
     def set_draining(self, draining: bool) -> None:
         self.draining = draining
@@ -101,20 +108,20 @@ class Endpoint:
     def check_soon(self) -> None:
         self._due.set()
 
-    def borrow_key(self, authorization: bytes | None) -> None:
+    def borrow_key(self, key: bytes) -> None:
         """It has just taken this from a client. Its checks use that, since it hides its list."""
-        if authorization and not self.has_key:
-            self._borrowed_key, self._may_list = authorization, True
+        if key and not self.has_key:
+            self._borrowed_key, self._may_list = key, True
             self.wants_key, self._is_identified = False, False
             self.check_soon()
 
-    async def list_for(self, authorization: bytes | None) -> Models:
+    async def list_for(self, key: bytes) -> Models:
         """The models that a client with this key may see."""
         if not self.hides_models:
             return self.models or {}
         with suppress(OSError):
-            if (models := (await self._ask_for_models(authorization))[1]) and self.wants_key:
-                self.borrow_key(authorization)
+            if (models := (await self._ask_for_models(key))[1]) and self.wants_key:
+                self.borrow_key(key)
                 self._set_models(models)
             return models
         return {}
@@ -184,6 +191,7 @@ class Endpoint:
         # A server with none of the usual routes is taken to be ready when it answers at all.
         if status >= 400 and (self._path_was_given or status not in _NO_SUCH_ROUTE):
             return "waiting", f"{path} answers {status}"
+        self._is_triton = path.startswith("/v2/")
         if self._may_sleep and path == "/health":
             # A sleeping vLLM says that it is healthy, and crashes on the next request.
             status, body = await self._get("/is_sleeping")
@@ -200,7 +208,9 @@ class Endpoint:
 
     async def _list_models(self) -> None:
         status, models = await self._ask_for_models(self._borrowed_key)
-        self.wants_key = status in _UNAUTHORIZED and not self.has_key
+        hid_models, self.wants_key = self.hides_models, status in _UNAUTHORIZED and not self.has_key
+        if self.hides_models != hid_models:
+            self._on_change(self)
         self._may_list = not 400 <= status < 500
         if status < 500 and status not in (*_UNAUTHORIZED, 429):
             self._set_models(models)
@@ -210,10 +220,16 @@ class Endpoint:
         if before is None or list(before) != list(models):
             self._on_change(self)
 
-    async def _ask_for_models(self, authorization: bytes | None) -> tuple[int, Models]:
-        is_triton = (self._path or self._paths[0]).startswith("/v2/")
-        asked = ("/v2/repository/index", b'{"ready": true}') if is_triton else ("/v1/models", b"")
-        status, body = await self._fetch(*asked, _CHECK_TIMEOUT_S, authorization)
+    async def _ask_for_models(self, key: bytes) -> tuple[int, Models]:
+        index = "/v2/repository/index", b'{"ready": true}'
+        asked = index if self._is_triton else ("/v1/models", b"")
+        status, body = await self._fetch(*asked, _CHECK_TIMEOUT_S, key)
+        if status in _UNAUTHORIZED:
+            self._accepted_keys.discard(key)
+        elif status == 200:
+            if len(self._accepted_keys) > _MOST_KEYS:
+                self._accepted_keys.clear()
+            self._accepted_keys.add(key)
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             if isinstance(listed := json.loads(body), list):
                 return status, {name: {} for name in sorted(str(each["name"]) for each in listed)}
@@ -228,13 +244,12 @@ class Endpoint:
         return await self._fetch(path, body, timeout_s, self._borrowed_key)
 
     async def _fetch(
-        self, path: str, body: bytes, timeout_s: float, authorization: bytes | None
+        self, path: str, body: bytes, timeout_s: float, key: bytes
     ) -> tuple[int, bytes]:
         """With a `body`, it is a POST."""
         start = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nconnection: close\r\n"
         if body:
             start += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
-        key = b"authorization: %s\r\n" % authorization if authorization else b""
         head = start.encode() + self.own_headers + key + b"\r\n"
         return await Pool(self.address).fetch(head, body, timeout_s)
 

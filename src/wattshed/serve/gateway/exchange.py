@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from wattshed.serve.addresses import Address
+from wattshed.serve.gateway.asked import key_of
 from wattshed.serve.gateway.dispatch import Dispatcher
 from wattshed.serve.gateway.endpoint import Endpoint
 from wattshed.serve.http.client import HOP_BY_HOP, OUT_OF_RESOURCES, ClientConnection
@@ -217,7 +218,7 @@ class Exchange:
             totals.latency.observe(now_s - self.arrived_at_s)
             totals.metered_answers += endpoint.has_meter
             if endpoint.wants_key and self._dispatcher.service.api_key is None:
-                endpoint.borrow_key(self.request.headers.get(b"authorization"))
+                endpoint.borrow_key(key_of(self.request))
             if self._timed:
                 endpoint.replica.saw_answer(now_s - self._sent_at_s, self._admitted_among)
             if not self._tokens:

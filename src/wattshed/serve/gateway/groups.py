@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 
 from wattshed.model.text import quoted
-from wattshed.serve.gateway.asked import model_of
+from wattshed.serve.gateway.asked import key_of, model_of
 from wattshed.serve.gateway.endpoint import Endpoint, Routable
 from wattshed.serve.gateway.service_file import Service
 from wattshed.serve.http.framing import RefusalError
@@ -41,6 +41,7 @@ class Groups:
         self.by_model: dict[str, Group] = {}
         self.all = [self.everyone]
         self.sole: Group | None = self.everyone  # set while no request need be read
+        self.hiding: list[Endpoint] = []  # whose models a client may name only with its own key
         self._service = service
         # For a name that nobody lists, and for a body with no name.
         self._unlisted: Group | None = self.everyone
@@ -57,9 +58,32 @@ class Groups:
             if self._unnamed is None and request.body:
                 raise RefusalError(400, "Name a model in the request. GET /v1/models lists them.")
             return self._unnamed or self.everyone
-        if (group := self.by_model.get(model, self._unlisted)) is None:
-            raise RefusalError(404, f"There is no model {quoted(model)}. See GET /v1/models.")
-        return group
+        is_hidden = self.hiding and not self._is_shown(model, key_of(request))
+        if group := self._unlisted if is_hidden else self.by_model.get(model, self._unlisted):
+            return group
+        raise self._refusal(model, key_of(request))
+
+    def to_ask_first(self, request: Request) -> list[Endpoint]:
+        """Those that may have its model, and are not known to take its key."""
+        model, key = model_of(request), key_of(request)
+        if model is None or self._is_shown(model, key):
+            return []
+        return [e for e in self.hiding if e.health == "ready" and not e.shows_models_to(key)]
+
+    def _is_shown(self, model: str, key: bytes) -> bool:
+        return any(
+            model in (each.models or ()) and each.shows_models_to(key)
+            for each in self.everyone.endpoints
+        )
+
+    def _refusal(self, model: str, key: bytes) -> RefusalError:
+        """It is the same for a hidden model as for none, so that a guess learns nothing."""
+        closed = [each for each in self.hiding if not each.shows_models_to(key)]
+        if key and any(each.health != "ready" for each in closed):
+            return RefusalError(503, "A replica that may have the model is not ready.")
+        if closed and closed == self.hiding:
+            return RefusalError(401, "This needs a replica's key, as Authorization: Bearer KEY.")
+        return RefusalError(404, f"There is no model {quoted(model)}. See GET /v1/models.")
 
     def add_managed(self, models: Collection[str]) -> Group:
         if not models:
@@ -98,3 +122,6 @@ class Groups:
             self._unlisted = group_of(silent) if silent else None
         self._unnamed = self.everyone if agree else None
         self.sole = self.everyone if len(self.all) == 1 and self._unlisted else None
+        # With a gateway's own key, no client's is passed on, and all may see the same.
+        is_by_key = not (self.sole or self._service.api_key)
+        self.hiding = [each for each in endpoints if is_by_key and each.hides_models]

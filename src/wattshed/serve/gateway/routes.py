@@ -4,15 +4,16 @@ import asyncio
 import hmac
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import lru_cache, partial
 from urllib.parse import unquote_to_bytes
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from wattshed.serve.gateway.asked import model_of
+from wattshed.serve.gateway.asked import key_of, model_of
 from wattshed.serve.gateway.catalogue import OPENAI_LIST, TRITON_LIST, answer_list, described
 from wattshed.serve.gateway.dispatch import Dispatcher
+from wattshed.serve.gateway.endpoint import Endpoint
 from wattshed.serve.gateway.exchange import Exchange, WebSocket
 from wattshed.serve.gateway.groups import Group
 from wattshed.serve.http.client import is_lasting
@@ -46,7 +47,7 @@ class Routes:
         self._dispatcher = dispatcher
         self._metrics = metrics
         self._key = (dispatcher.service.api_key or "").encode()
-        self._listing: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         # What replicas last said of their models, to answer with while none is running.
         self._remembered: dict[tuple[bytes, ...], tuple[int, bytes, bytes]] = {}
 
@@ -61,6 +62,18 @@ class Routes:
             raise RefusalError(401, "This needs the API key, as Authorization: Bearer KEY.")
 
     def handle(self, request: Request) -> None:
+        groups = self._dispatcher.groups
+        if groups.hiding and (endpoints := groups.to_ask_first(request)):
+            self._start(self._try_key(request, endpoints))
+        else:
+            self._route(request)
+
+    async def _try_key(self, request: Request, endpoints: list[Endpoint]) -> None:
+        await asyncio.gather(*(each.list_for(key_of(request)) for each in endpoints))
+        if not request.gone:
+            self._route(request)
+
+    def _route(self, request: Request) -> None:
         is_read = request.method in _READS
         if _is_for_one_replica(request.path, is_read):
             request.fail(403, "This is for one replica only. Send it to each replica itself.")
@@ -69,7 +82,7 @@ class Routes:
         elif request.method in (b"CONNECT", b"TRACE"):
             request.fail(405, "The gateway does not pass this method on.")
         elif request.path == TRITON_LIST and self._has_own_list():
-            self._list(request)
+            self._start(answer_list(self._dispatcher, request))
         else:
             self._dispatcher.submit(Exchange(self._dispatcher, request, load=True))
 
@@ -83,10 +96,12 @@ class Routes:
             request.respond(200, self._metrics(), CONTENT_TYPE_PLAIN_0_0_4.encode())
         elif path in _LIVE or (path in _READY and available):
             request.respond(200, b'{"live": true}' if path in _LIVE else b'{"ready": true}')
+        elif path in _READY:  # It needs no key, so a model in its query must make no difference.
+            request.fail(503, "No replica is ready.", RETRY)
         elif request.headers.get(b"upgrade", b"").lower() == b"websocket" and not request.body:
             dispatcher.submit(WebSocket(dispatcher, request, load=True))
         elif path == OPENAI_LIST and request.method != b"OPTIONS" and self._has_own_list():
-            self._list(request)
+            self._start(answer_list(dispatcher, request))
         else:
             try:
                 self._read_from(dispatcher.groups.find(request), request)
@@ -117,9 +132,9 @@ class Routes:
         is_hidden = self._dispatcher.service.listed[1:] and any(e.wants_key for e in endpoints)
         return self._dispatcher.groups.sole is None or bool(is_hidden)
 
-    def _list(self, request: Request) -> None:
-        self._listing.add(task := asyncio.create_task(answer_list(self._dispatcher, request)))
-        task.add_done_callback(self._listing.discard)
+    def _start(self, answering: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(answering))
+        task.add_done_callback(self._tasks.discard)
 
     def _pass_on(self, request: Request) -> None:
         exchange = Exchange(self._dispatcher, request, load=False)
@@ -161,5 +176,5 @@ def _allow(preflight: Request) -> None:
 
 def _question(request: Request) -> tuple[bytes, ...]:
     """An answer is repeated only to a client with the same credentials."""
-    names = (b"authorization", b"x-api-key", b"cookie", b"accept-encoding")
-    return request.target, *(request.headers.get(name, b"") for name in names)
+    names = (b"cookie", b"accept-encoding")
+    return request.target, key_of(request), *(request.headers.get(name, b"") for name in names)
