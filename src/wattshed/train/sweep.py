@@ -133,6 +133,7 @@ class Sweep(Driver):
         self._transport.check_same(
             epochs=epochs, drop_after=sorted(drop_after), keep=keep, lower_is_better=lower_is_better
         )
+        run.take_loaded_weights(self._fits)
         run.reads_ahead = True
         if evaluate is not None:
             run.lower_is_better = bool(lower_is_better)
@@ -183,7 +184,7 @@ class Sweep(Driver):
 
     @property
     def models(self) -> list[nn.Module]:
-        """Each trial's module, as `model` made it, up to date."""
+        """Each trial's module, up to date. Training goes on from any values that you put in it."""
         self._run.publish_alone()
         return [trial.model for trial in self._run.trials]
 

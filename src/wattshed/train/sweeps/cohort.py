@@ -1,11 +1,11 @@
 """Trials that take their steps at once: learners that no rule keeps together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wattshed.model.errors import BadInputError
 from wattshed.train.batches import Batch, form, host_copy, map_leaves
@@ -75,6 +75,8 @@ class Cohort(Group):
         self.trials = list(trials)
         self.seat = seat
         layout, options = trials[0].layout, trials[0].options
+        for trial in trials:
+            trial.check_structure()
         models = [trial.model.to(layout.device) for trial in trials]
         learners = Learners(models, layout, [trial.streams for trial in trials])
         optimizers = OptimizersApart([trial.options.optimizer for trial in trials], learners)
@@ -84,10 +86,11 @@ class Cohort(Group):
         self.wanted_engine = "loop" if is_alone else seat.engine
         self.latest_losses = torch.zeros(0)
         self._unread: list[tuple[Tensor, bool]] = []  # And whether the seat's engine gave them.
-        self._is_published = True
+        self._is_published = True  # While it is, the trials' modules may be ahead of the learners.
+        self._frozen_sums = [_sums(_frozen(model)) for model in models]
+        self._read_models()
         for row, trial in enumerate(trials):
             central.set_modes(learners.each[row].module, trial.modes)
-            layout.fill_rows([rows[row] for rows in learners.weights], layout.read(trial.model))
             if trial.optimizer_state is not None:
                 optimizers.load_state(row, trial.optimizer_state)
             if trial.objective is not None:
@@ -100,6 +103,8 @@ class Cohort(Group):
 
     def train(self, batches: Sequence[Batch]) -> int:
         """Give every trial each batch, until one is seen to stop. Return how many they had."""
+        if self._is_published:
+            self._take_edits()
         keeps_turn = self.count == 1 and self.engine is self.loop
         with self.learners.drawing(0) if keeps_turn else nullcontext():
             for done, batch in enumerate(batches, 1):
@@ -107,6 +112,29 @@ class Cohort(Group):
                 if not self.is_whole:
                     return done
         return len(batches)
+
+    def _take_edits(self) -> None:
+        """Go on from the trials' modules, which the script may have changed."""
+        needs_loop = False
+        for row, trial in enumerate(self.trials):
+            trial.check_structure()
+            own, sums = self.learners.each[row].module, _sums(_frozen(trial.model))
+            if sums != self._frozen_sums[row]:
+                self._frozen_sums[row], needs_loop = sums, True
+                for copy, given in zip(_frozen(own), _frozen(trial.model), strict=True):
+                    copy.data = given.to(copy.device)
+            needs_loop |= form(list(own.buffers())) != form(list(trial.model.buffers()))
+        self._read_models()
+        if needs_loop and self.engine is not self.loop:  # The others hold on to the old tensors.
+            self._say("Using the loop engine: a frozen weight or a buffer's shape was changed.")
+            self.engine = self.loop
+
+    def _read_models(self) -> None:
+        learners, layout = self.learners, self.learners.layout
+        for row, trial in enumerate(self.trials):
+            layout.fill_rows([rows[row] for rows in learners.weights], layout.read(trial.model))
+            learners.load_buffers(row, dict(trial.model.named_buffers()))
+        self._read_sums = [_sums(_trained(trial.model)) for trial in self.trials]
 
     def _round(self, batches: Sequence[Batch]) -> None:
         changes = [trial.schedule.take_changes()[0] for trial in self.trials]
@@ -167,6 +195,14 @@ class Cohort(Group):
         if self._is_published:
             return
         learners, layout = self.learners, self.learners.layout
+        for trial, sums in zip(self.trials, self._read_sums, strict=True):
+            trial.check_structure()
+            if _sums(_trained(trial.model)) != sums:
+                self._read_sums = [_sums(_trained(each.model)) for each in self.trials]
+                raise BadInputError(
+                    f"the model of {trial.name} was changed while it was out of date, so the "
+                    "change was not trained on. After a step, take it from sweep.models again."
+                )
         learners.following.catch_up()
         for row, (trial, learner) in enumerate(zip(self.trials, learners.each, strict=True)):
             weights = torch.cat([rows[row].to(layout.dtype) for rows in learners.weights])
@@ -179,8 +215,21 @@ class Cohort(Group):
     def hand_back(self) -> None:
         """Leave with each trial all that it needs to go on in another cohort."""
         self.read_losses()
-        self._is_published = False  # The script may have changed the modules since.
         self.publish()
         for row, trial in enumerate(self.trials):
             trial.optimizer_state = host_copy(self.optimizers.state(row))
             trial.objective = self.criterion.state()
+
+
+def _frozen(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if not parameter.requires_grad]
+
+
+def _trained(model: nn.Module) -> list[Tensor]:
+    return [*(each for each in model.parameters() if each.requires_grad), *model.buffers()]
+
+
+def _sums(tensors: Iterable[Tensor]) -> str:
+    """They show a change that is made through `.data` too. As text, NaN equals itself."""
+    wide = ((t.detach(), torch.promote_types(t.dtype, torch.float64)) for t in tensors)
+    return repr([tensor.sum(dtype=dtype).item() for tensor, dtype in wide])

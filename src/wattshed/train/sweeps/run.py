@@ -4,15 +4,17 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.model.text import counted
-from wattshed.train.batches import Batch, tensors, to_device
+from wattshed.train.batches import Batch, digest, tensors, to_device
 from wattshed.train.engines.base import is_out_of_memory
 from wattshed.train.fitting import score_of
+from wattshed.train.learners import central
 from wattshed.train.options import Evaluate, Options, Say
 from wattshed.train.position import Requests, Run
 from wattshed.train.randomness import OwnStreams
@@ -39,6 +41,7 @@ class SweepRun(Run):
         self.reads_ahead = False  # Whether a round may have several batches.
         self.lower_is_better = False  # Of the trials' scores.
         self.cohorts: list[Cohort] = []
+        self.saved_models: list[dict[str, Any]] = []  # A checkpoint's, until training goes on.
         self._batches_per_round = 1
         self._script_streams = OwnStreams(transport.device)
         self._known_stopped: set[int] = set()
@@ -54,6 +57,20 @@ class SweepRun(Run):
     @property
     def own(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.rank == self.transport.rank]
+
+    def begin(self) -> None:
+        self.take_loaded_weights(fit=0)
+        self.saved_models = []
+        super().begin()
+
+    def take_loaded_weights(self, fit: int) -> None:
+        """A resumed script loads its weights again, and then the checkpoint's are the later."""
+        if self.position.fit < fit:
+            self.saved_models = []
+        for trial, saved in zip(self.trials, self.saved_models, strict=False):
+            if digest(trial.model.state_dict()) != digest(saved):
+                self.say(f"Trial {trial.number} goes on from the checkpoint, not from your change.")
+                central.load(trial.model, saved)
 
     def round(self, batches: Sequence[Batch], requests: Requests) -> Tensor | None:
         """Give every trial all of `batches`. Return each one's last loss, or NaN if it had none."""

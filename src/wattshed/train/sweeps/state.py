@@ -43,6 +43,8 @@ def restore(run: SweepRun, state: dict[str, Any]) -> None:
         else:
             trial.seat = None
     run.position = Position(**state["position"])
+    if run.position.rounds:
+        run.saved_models = [saved["model"] for saved in state["trials"]]
     run.lower_is_better = state["lower_is_better"]
     run.saved_streams = state["streams"][run.transport.rank % len(state["streams"])]
     run.note_resumed()

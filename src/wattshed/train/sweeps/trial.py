@@ -89,6 +89,7 @@ class Trial:
         self.seat: Seat | None = None
         self.optimizer_state: dict[str, Any] | None = None
         self.objective: dict[str, Any] | None = None
+        self._structure = _structure_of(self.model)
 
     @property
     def is_training(self) -> bool:
@@ -104,6 +105,13 @@ class Trial:
     def fail(self, error: Exception, when: str) -> None:
         self.error = error
         self.stop("failed", f"{reason(error)} {when}")
+
+    def check_structure(self) -> None:
+        if _structure_of(self.model) != self._structure:
+            raise BadInputError(
+                f"the layers of {self.name} were changed, frozen or unfrozen. A sweep can go on "
+                "from new values, but make other changes in its model function."
+            )
 
     def result(self) -> TrialResult:
         record = self.record
@@ -136,6 +144,11 @@ class Trial:
         self.optimizer_state, self.objective = state["optimizer"], state["objective"]
         self.record = Record(**state["record"])
         self.seat = state["seat"] and Seat(**state["seat"])
+
+
+def _structure_of(model: nn.Module) -> list[object]:
+    parameters = [(name, p.shape, p.requires_grad) for name, p in model.named_parameters()]
+    return [*map(type, model.modules()), *parameters]
 
 
 def describe(settings: Settings) -> str:
