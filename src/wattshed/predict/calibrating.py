@@ -30,6 +30,9 @@ _Probe = tuple[nn.Module, torch.Tensor]
 
 def calibrate(device: str = "cuda", seconds_each: float = _SECONDS_EACH) -> Calibration:
     """On the first GPU that CUDA shows. Contexts measured earlier on other types are kept."""
+    contexts = {}
+    with suppress(BadInputError):  # A damaged file is replaced.
+        contexts = earlier.contexts if (earlier := read_calibration()) else {}
     if not torch.cuda.is_available():
         raise WattshedError("--calibrate needs an NVIDIA GPU, and PyTorch sees none here.")
     try:
@@ -52,9 +55,6 @@ def calibrate(device: str = "cuda", seconds_each: float = _SECONDS_EACH) -> Cali
         raise WattshedError(f"the GPU could not be measured: {cause_of(error)}") from None
     if not 0 < sizes[0] <= sizes[1] < _MOST_CONTEXT_BYTES:
         raise WattshedError(f"another program's memory on the GPU changed. {_CHOOSE_ANOTHER}")
-    contexts = {}
-    with suppress(BadInputError):  # A damaged file is replaced.
-        contexts = earlier.contexts if (earlier := read_calibration()) else {}
     return Calibration(
         inference_factor=geometric_mean(factors[False]),
         training_factor=geometric_mean(factors[True]),

@@ -1,6 +1,7 @@
 """What `predict --calibrate` found out about this machine, and the file that keeps it."""
 
 import os
+import re
 import socket
 from typing import Annotated, Literal
 
@@ -40,7 +41,10 @@ def read_calibration() -> Calibration | None:
     path = calibration_path()
     try:
         with open(path, "rb") as file:
-            return msgspec.json.decode(file.read(), type=Calibration)
+            raw = file.read()
+        if re.search(rb'"wattshed-calibration/(?!1")\d+"', raw):
+            raise WattshedError(f"{path} comes from a newer wattshed. Upgrade, or delete it.")
+        return msgspec.json.decode(raw, type=Calibration)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, msgspec.DecodeError) as error:
