@@ -20,6 +20,10 @@ MIB = 2**20
 
 @pytest.fixture
 def card(monkeypatch):
+    return stand_in_card(monkeypatch)
+
+
+def stand_in_card(monkeypatch):
     state = SimpleNamespace(use=0, used=iter([100 * MIB, 420 * MIB, 520 * MIB]))
     for name, answer in {
         "is_available": lambda: True,

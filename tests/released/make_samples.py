@@ -4,6 +4,7 @@
 
 Run it for a release that changes a format. The samples of earlier releases are never made again.
 It runs on a machine of namespaces, so that nothing of the real host's gets into them.
+`make_tool_samples` adds those of `serve` and `predict`.
 """
 
 import json
