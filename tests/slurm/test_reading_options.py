@@ -48,6 +48,10 @@ def test_directives_end_at_the_first_command_and_are_not_expanded():
     assert (job["name"], resources(job)) == ("$A b", (1, 0, 1, 500 << 20, None))
 
 
+def test_the_later_of_two_spellings_of_an_option_wins():
+    assert draft("#SBATCH --ntasks-per-node=4", "#SBATCH --tasks-per-node=2")["cpus"] == 2
+
+
 def test_a_type_of_gpu_is_kept_beside_a_plain_count():
     assert draft("#SBATCH --gpus=1 --gres=gpu:v100:1")["gpu_types"] == ["v100"]
 

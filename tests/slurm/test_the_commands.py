@@ -63,6 +63,8 @@ def test_waiting_jobs_are_changed_and_selected_as_in_slurm(slurm):
     slurm.run("scontrol", "hold", "name=kept")
     assert "no time" in slurm.run("scontrol", "update", "job=1", "TimeLimit=-45", status=1).stderr
     slurm.run("scancel", "-p", "main")
+    slurm.run("scancel", "--account", "")  # As from a variable that is not set.
+    assert slurm.lines("squeue", "-h", "--states=PD", "--job", 1, "-o%j") == ["kept"]
     assert slurm.lines("squeue", "-ho", "%i %l %m") == ["1 45:00 20M"]
     assert slurm.lines("sacct", "-Po", "ALL")[0].startswith("JobID|JobIDRaw|JobName|")
 

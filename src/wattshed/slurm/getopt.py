@@ -20,12 +20,13 @@ class HelpWantedError(Exception):
 class Options:
     """Made from words such as `J,job-name=`: any letter, a long name, and `=` if it takes a value.
 
-    With `=?`, the value is optional and must be attached. Those in `refused` are Slurm's too, and
-    are not built. The values of those in `lists` add up.
+    With `=?`, the value is optional and must be attached. In `user|uid=`, the first name stands for
+    both. Those in `refused` are Slurm's too, and are not built. Values of those in `lists` add up.
     """
 
     def __init__(self, taken: str, refused: str = "", lists: Sequence[str] = ()) -> None:
         self._letters: dict[str, str] = {}
+        self._names: dict[str, str] = {}
         self._kinds: dict[str, str] = {}
         self._lists = lists
         self._taken = list(map(self._declare, taken.split()))
@@ -55,8 +56,10 @@ class Options:
 
     def _declare(self, word: str) -> str:
         letter, _, spelled = word.rpartition(",")
-        name = spelled.rstrip("=?")
-        self._letters[letter], self._kinds[name] = name, spelled[len(name) :]
+        spellings = spelled.rstrip("=?")
+        name = spellings.partition("|")[0]
+        self._names |= dict.fromkeys(spellings.split("|"), name)
+        self._letters[letter], self._kinds[name] = name, spelled[len(spellings) :]
         return name
 
     def _check(self, name: str) -> None:
@@ -70,7 +73,8 @@ class Options:
 
     def _long(self, word: str, rest: Iterator[str]) -> Iterator[tuple[str, str]]:
         typed, equals, value = word[2:].partition("=")
-        names = [typed] if typed in self._kinds else [n for n in self._kinds if n.startswith(typed)]
+        near = [typed] if typed in self._names else [n for n in self._names if n.startswith(typed)]
+        names = list(dict.fromkeys(self._names[each] for each in near))
         if len(names) > 1:
             raise UsageError(f"{quoted(word)} could be --{names[0]} or --{names[1]}.")
         if not names:

@@ -176,14 +176,14 @@ def _read_id(text: str) -> tuple[int, set[int] | None]:
 
 def filtered(jobs: Iterable[Job], given: Given) -> list[Job]:
     """By the options that the commands share. A filter's entries are alternatives."""
-    values: dict[str, Callable[[Job], Iterable[str]]] = {
+    values: dict[str, Callable[[Job], Iterable[str | None]]] = {
         "user": lambda job: [job.user],
         "name": lambda job: [job.name],
         "nodelist": lambda job: job.view["nodes"],
         "state": lambda job: [job.state],
         "partition": lambda job: [*job.labels["partition"].split(","), PARTITION],
         **{
-            name: lambda job, name=name: [job.labels.get(name, "")]
+            name: lambda job, name=name: [job.labels.get(name)]
             for name in ("account", "qos", "wckey", "reservation")
         },
     }

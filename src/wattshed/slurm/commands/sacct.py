@@ -17,10 +17,10 @@ from wattshed.slurm.main import warn
 from wattshed.slurm.request.draft import CLUSTER
 
 _OPTIONS = Options(
-    """A,accounts= X,allocations a,allusers L,allclusters b,brief M,clusters= delimiter= E,endtime=
-    o,format= fields= e,helpformat j,jobs= name= n,noheader N,nodelist= p,parsable P,parsable2
-    r,partition= q,qos= S,starttime= s,state= u,user= uid= W,wckeys= array D,duplicates noconvert
-    local units= v,verbose""",
+    """A,account|accounts= X,allocations a,allusers L,allclusters b,brief M,clusters= delimiter=
+    E,endtime= o,format|fields= e,helpformat j,jobs= name= n,noheader N,nodelist= p,parsable
+    P,parsable2 r,partition= q,qos= S,starttime= s,state= u,user|uid= W,wckey|wckeys= array
+    D,duplicates noconvert local units= v,verbose""",
     "l,long json yaml T,truncate c,completion B,batch-script env-vars g,gid= f,file=",
     lists=("jobs", "format"),
 )
@@ -92,7 +92,7 @@ def sacct(words: list[str]) -> None:
     if "helpformat" in given:
         return print(*_FIELDS, sep="\n")
     default = "JobID,State,ExitCode" if "brief" in given else os.environ.get("SACCT_FORMAT")
-    text = given.get("format") or given.get("fields") or default or _DEFAULT
+    text = given.get("format") or default or _DEFAULT
     text = ",".join(_FIELDS) if text.upper() == "ALL" else text
     widths = [_column(part) for part in re.split(r"[, ]+", text) if part]
     jobs = _select(given)
@@ -129,8 +129,6 @@ def _cell(text: str, width: int) -> str:
 
 def _select(given: Given) -> list[Job]:
     """Without ids, it is your own jobs since midnight. Root sees everyone's."""
-    aliases = {"accounts": "account", "wckeys": "wckey", "uid": "user"}
-    given = {aliases.get(name, name): value for name, value in given.items()}
     since_s = value_of(given, "starttime", lambda text: instant_s(text, ahead=False))
     until_s = value_of(given, "endtime", lambda text: instant_s(text, ahead=False)) or time.time()
     connection = Connection(Home(), warn)

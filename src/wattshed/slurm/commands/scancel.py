@@ -10,7 +10,7 @@ from wattshed.slurm.grammars import value_of
 from wattshed.slurm.inside import own_name
 from wattshed.slurm.main import remark, warn
 
-_FILTERS = "A,account= me n,name= jobname= p,partition= q,qos= R,reservation= t,state= u,user="
+_FILTERS = "A,account= me n,name|jobname= p,partition= q,qos= R,reservation= t,state= u,user="
 _OPTIONS = Options(
     f"""{_FILTERS} w,nodelist= wckey= b,batch f,full s,signal= Q,quiet M,clusters= ctld H,hurry
     v,verbose""",
@@ -21,7 +21,6 @@ _NOT_FILTERS = {"batch", "full", "signal", "quiet", "clusters", "ctld", "hurry",
 
 def scancel(words: list[str]) -> None:
     given, operands = _OPTIONS.read(words, mixed=True)
-    given = {"name" if name == "jobname" else name: value for name, value in given.items()}
     name, ids = value_of(given, "signal", read_signal_name), split_ids(*operands)
     if not ids and given.keys() <= _NOT_FILTERS:
         raise BadInputError("name some jobs, as in: scancel 12, or scancel --me")

@@ -22,8 +22,8 @@ from wattshed.slurm.main import warn
 
 _OPTIONS = Options(
     """A,account= a,all r,array M,clusters= o,format= O,Format= j,jobs=? job= l,long me n,name=
-    h,noheader w,nodelist= p,partition= q,qos= R,reservation= S,sort= start t,states= u,user= users=
-    only-job-state local noconvert hide v,verbose""",
+    h,noheader w,nodelist= p,partition= q,qos= R,reservation= S,sort= start t,state|states=
+    u,user|users= only-job-state local noconvert hide v,verbose""",
     "i,iterate= json yaml s,steps=? L,licenses= P,priority",
 )
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -93,14 +93,12 @@ FIELDS: list[Field[Job]] = [
 
 def squeue(words: list[str]) -> None:
     given, operands = _OPTIONS.read(words, mixed=True)
-    aliases = {"states": "state", "users": "user", "job": "jobs"}
-    given = {aliases.get(name, name): value for name, value in given.items()}
     default = _START if "start" in given else _LONG if "long" in given else None
     short = given.get("format", default or os.environ.get("SQUEUE_FORMAT"))
     long = given.get("Format", None if short else os.environ.get("SQUEUE_FORMAT2"))
     layout = Format(FIELDS, long or short or _DEFAULT, is_long=bool(long))
     connection = Connection(Home(), warn)
-    if ids := split_ids(given.get("jobs", ""), *operands):
+    if ids := split_ids(given.get("jobs", ""), given.get("job", ""), *operands):
         jobs = find_named(connection, ids, strict=len(ids) == 1)
     else:
         jobs = find_jobs(connection, time.time() - MIN_JOB_AGE_S if "state" in given else None)

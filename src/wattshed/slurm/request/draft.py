@@ -25,7 +25,7 @@ from wattshed.slurm.request.options import LABELS
 PARTITION = "main"
 CLUSTER = "wattshed"
 # `srun` takes these from its job, unless it is given its own.
-_FOR_STEPS = ("ntasks", "ntasks-per-node", "tasks-per-node", "gpus-per-task")
+_FOR_STEPS = ("ntasks", "ntasks-per-node", "gpus-per-task")
 _PART_CHARACTERS = 30_000  # In any encoding, under Linux's limit for a variable.
 _GRACE_S = 30.0  # Slurm's, and ours but for a restartable job.
 _MAIL_TYPES = {
@@ -47,7 +47,6 @@ _REPEATED = {
             *("gpus-per-node", "gpus-per-task", "open-mode"),
         )
     },
-    "tasks-per-node": "SLURM_NTASKS_PER_NODE",
 }
 
 

@@ -16,7 +16,6 @@ class Layout:
 
     def __init__(self, given: Given) -> None:
         per_node = value_of(given, "ntasks-per-node", count)
-        per_node = per_node or value_of(given, "tasks-per-node", count)
         total = value_of(given, "ntasks", count)
         # Of a range of nodes, the fewest that hold the tasks.
         least = value_of(given, "nodes", _fewest_nodes) or 1

@@ -7,7 +7,7 @@ from wattshed.slurm.getopt import Given, Options, UsageError, not_built
 
 _BUILT = """
     J,job-name= D,chdir= t,time= b,begin= deadline= d,dependency= H,hold signal= nice=? N,nodes=
-    n,ntasks= ntasks-per-node= tasks-per-node= ntasks-per-gpu= c,cpus-per-task= cpus-per-gpu=
+    n,ntasks= ntasks-per-node|tasks-per-node= ntasks-per-gpu= c,cpus-per-task= cpus-per-gpu=
     mincpus= mem= mem-per-cpu= mem-per-gpu= gres= G,gpus= gpus-per-node= gpus-per-task=
     C,constraint= w,nodelist= x,exclude= O,overcommit exclusive=? Q,quiet mail-type= mail-user=
 """

@@ -115,9 +115,7 @@ def _layout(given: Given, job: Allocation, nodes: int) -> Layout:
     inherited = {"nodes": str(nodes)} | job["for_steps"]
     if names_gpus := not given.keys().isdisjoint({"gres", "gpus", "gpus-per-node"}):
         inherited.pop("gpus-per-task", None)
-    if not given.keys().isdisjoint(
-        {"ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"}
-    ):
+    if not given.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"}):
         inherited.pop("ntasks", None)
         inherited.pop("ntasks-per-node", None)
     if "ntasks-per-gpu" in given and "ntasks" not in given and not names_gpus:
