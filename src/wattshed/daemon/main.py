@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
@@ -38,7 +37,7 @@ from wattshed.daemon.recovery import require_undamaged
 from wattshed.daemon.systemd import start_unit
 from wattshed.host import sockets
 from wattshed.host.files import kept_mode, lock_against_cleaners, remove, try_lock
-from wattshed.host.inheritance import shed_restrictions
+from wattshed.host.inheritance import allow_many_files, shed_restrictions
 from wattshed.host.programs import allocation_variable, set_process_name
 from wattshed.model.errors import BadInputError, WattshedError
 from wattshed.store.backup import Backup
@@ -62,7 +61,7 @@ def run_daemon(home: Home, ready: Callable[[], None] | None = None) -> bool:
     put_back_settings(home)
     protect_files(home)
     set_process_name("wattshed-daemon")
-    _allow_many_connections()
+    allow_many_files()  # Each running job and each `wait` holds one. Jobs inherit the limit.
     gc.set_threshold(100_000)  # Listing a long queue would otherwise be mostly collections.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.raiseExceptions = False  # The log's disk may be full.
@@ -182,13 +181,6 @@ def _node_name(store: Store, membership: Membership | None) -> str:
         name = (membership and membership.name) or sockets.host_name()
         store.save((), {"node": name})
     return name
-
-
-def _allow_many_connections() -> None:
-    """Each running job and each `wait` holds a descriptor. Jobs inherit the higher limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _log_to_file(home: Home) -> None:

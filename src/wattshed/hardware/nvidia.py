@@ -19,8 +19,8 @@ _EXCLUSIVE = (nvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD, nvml.NVML_COMPUTEMODE_EXCL
 # Terminals and browsers are listed as computing and as drawing. So are simulators and renderers,
 # which hold more memory than this.
 _DESKTOP_BYTES = 1 << 30
-# Reasons for a lowered clock. The second is hardware slowdown, two thermal ones and power brake.
-_CAPPED, _HOT = 0x4, 0x8 | 0x20 | 0x40 | 0x80
+# Reasons for a lowered clock: hardware slowdown, two thermal ones and power brake.
+_HOT = 0x8 | 0x20 | 0x40 | 0x80
 _CLOCK_SETTING = 0x2  # Some drivers give this one for a lock.
 
 
@@ -137,7 +137,6 @@ def _read_card(handle: Any, index: int, uuid: str) -> GpuReading:
         memory_utilization=utilization and utilization.memory / 100,
         clock_mhz=optional(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_GRAPHICS),
         memory_clock_mhz=optional(nvml.nvmlDeviceGetClockInfo, handle, nvml.NVML_CLOCK_MEM),
-        capped=None if reasons is None else bool(reasons & _CAPPED),
         hot=None if reasons is None else bool(reasons & _HOT),
         throttled=None if reasons is None else bool(reasons & ~_CLOCK_SETTING),
     )

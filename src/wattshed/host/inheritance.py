@@ -43,6 +43,13 @@ def shed_restrictions() -> None:
             resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, hard))
 
 
+def allow_many_files() -> None:
+    """More than the 1,024 descriptors that a shell usually allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
 def restrictions() -> list[str]:
     """Those that this process is still under, by the commands that set them."""
     held = [name for kind, name in _LIMITS.items() if resource.getrlimit(kind)[0] >= 0]

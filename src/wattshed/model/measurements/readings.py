@@ -52,7 +52,6 @@ class GpuReading(Struct, frozen=True, omit_defaults=True):
     clock_mhz: int | None = None
     clock_range_mhz: tuple[int, int] | None = None  # the lowest and highest that it takes
     memory_clock_mhz: int | None = None
-    capped: bool | None = None  # the power limit is holding the clock down
     hot: bool | None = None  # heat, or the board's own protection, is holding the clock down
     throttled: bool | None = None  # anything but a lock is holding the clock down, even idleness
     processes: tuple[GpuProcess, ...] | None = None

@@ -18,13 +18,13 @@ from typing import Any, TypeVar, cast
 
 import uvloop
 
+from wattshed.host.inheritance import allow_many_files
 from wattshed.model.errors import WattshedError
 from wattshed.model.units import format_size
 from wattshed.serve.http.framing import CHUNKED, ChunkedBody, Limits, RefusalError, body_length
 from wattshed.serve.http.request import RETRY, Request
 
 T = TypeVar("T")
-_WANTED_FILES = 65536
 
 _IDLE, _HEAD, _BODY, _BUSY, _SWITCHED, _CLOSING = range(6)
 _BLANK_LINES = re.compile(rb"(?:\r\n)++")
@@ -358,10 +358,8 @@ class ServerConnection(asyncio.Protocol):
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """Run on uvloop, with more than the 1,024 descriptors that a shell usually allows."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
+    """Run on uvloop, with room for many connections."""
+    allow_many_files()
     return uvloop.run(main)
 
 

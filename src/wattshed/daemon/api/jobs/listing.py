@@ -57,7 +57,7 @@ async def overview(checks: CodeChecks, call: Call, request: requests.List) -> Ov
 
 def search(call: Call, request: requests.Search) -> Found:
     """A job whose id was typed comes first, then the unfinished in their turn, then the rest."""
-    forecast, state_of, states = (Forecast(call), call.state.state_of, request.states)
+    forecast, state_of, states = Forecast(call), call.state.state_of, request.states
     wanted = Filter(request.text.casefold().split(), request.user, request.node)
     typed = [int(word) for word in wanted.words if re.fullmatch("[0-9]{1,18}", word)]
     at_hand = {job.id: job for job in (*call.jobs_in_memory(), *call.jobs(typed))}.values()
