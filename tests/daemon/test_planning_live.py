@@ -34,6 +34,17 @@ def test_submit_says_when_a_job_should_run_and_warns_about_deadlines(queue):
         assert "(estimated " in text
 
 
+def test_submit_warns_of_a_deadline_that_waits_behind_a_service(queue):
+    submit(queue, "--service")
+    assert "warning" not in submit(queue, "--deadline", "1h", "--dry-run")
+    assert "behind job 1, a service" in submit(queue, "--deadline", "1h", "--after-any", 1)
+    assert "behind job 1, a service" in submit(queue, "--deadline", "1h", "--cpus", 2)
+    queue.client.cancel([2, 3])
+    submit(queue, "--service", "--time-limit", "2h")
+    assert "behind job 1, a service" in submit(queue, "--deadline", "1h", "--expect", "5m")
+    assert "warning" not in submit(queue, "--deadline", "5h")
+
+
 def test_plan_and_explain_show_the_schedule_and_the_alternatives(nvml, queue):
     for _ in range(3):
         submit(queue, "--expect", "1h", "--gpu-type", "A100")

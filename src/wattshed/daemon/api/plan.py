@@ -6,6 +6,7 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from wattshed.control.reservations.plans import needs_at
+from wattshed.control.reservations.rule import limit_left_s
 from wattshed.control.snapshots import take_snapshot
 from wattshed.control.state.queue_state import QueueState
 from wattshed.daemon.api import requests
@@ -25,6 +26,8 @@ from wattshed.node.agent.allocation import Allocation
 from wattshed.planning.candidates import alternatives
 from wattshed.planning.timetable import running_slot
 
+# By job: the devices of each service that runs, or starts now.
+Services = dict[int, tuple[str, ...]]
 _MOST_WARNINGS = 5
 
 
@@ -84,8 +87,11 @@ def deadline_warnings(call: Call, new: Sequence[Job]) -> list[str]:
     """For jobs just submitted: those that look late, and the others that they make late."""
     state, forecast, ids = call.state, call.planner.forecast(), {job.id for job in new}
     late_s = _lateness_s(state, forecast)
+    services = _services(state, forecast)
     warnings = [
-        text for job in new for text in _own_warning(state, job, late_s.get(job.id), forecast.at_s)
+        text
+        for job in new
+        for text in _own_warning(state, job, late_s.get(job.id), services, forecast.at_s)
     ]
     if late_s.keys() - ids:
         snapshot = take_snapshot(state, forecast.at_s, forecast=True)
@@ -116,7 +122,9 @@ def allocation_warnings(call: Call, new: Sequence[Job], allocation: Allocation |
     return [f"{which} may not finish: {allocation.ending}."] if late else []
 
 
-def _own_warning(state: QueueState, job: Job, late_s: float | None, now_s: float) -> Iterator[str]:
+def _own_warning(
+    state: QueueState, job: Job, late_s: float | None, services: Services, now_s: float
+) -> Iterator[str]:
     if job.spec.deadline_s is None or not job.is_waiting:
         return
     run_s = state.demands.fresh(job).shortest_run_s
@@ -130,6 +138,35 @@ def _own_warning(state: QueueState, job: Job, late_s: float | None, now_s: float
             f"job {job.id} will probably miss its deadline, by about "
             f"{format_duration(late_s)}. See: wattshed explain {job.id}"
         )
+    elif service := _service_in_the_way(state, job, services, now_s):
+        yield (
+            f"{job.spec.name} waits behind job {service}, a service, and will miss its deadline "
+            "unless that makes way in time."
+        )
+
+
+def _services(state: QueueState, forecast: Plan) -> Services:
+    places = {slot.job: slot.devices for slot in forecast.starts}
+    places |= {id: each.attempt.devices for id, each in state.running.items()}
+    return {id: devices for id, devices in places.items() if state.jobs[id].spec.service}
+
+
+def _service_in_the_way(
+    state: QueueState, job: Job, services: Services, now_s: float
+) -> int | None:
+    """One that will outlast the job's deadline, if the job cannot start while such services run."""
+    lasting = {
+        id: devices
+        for id, devices in services.items()
+        if id != job.id
+        and now_s + limit_left_s(state, state.jobs[id], now_s) > or_never(job.spec.deadline_s)
+    }
+    awaited = (id for id in job.awaited if id in lasting)
+    held = tuple(device for devices in lasting.values() for device in devices)
+    if state.usable.sites_for(replace(job.needs, barred=held)):
+        return next(awaited, None)
+    usable = {id for site in state.usable.sites_for(job.needs) for id in site.devices}
+    return next((id for id in lasting if not usable.isdisjoint(lasting[id])), next(awaited, None))
 
 
 def _lateness_s(state: QueueState, forecast: Plan) -> dict[int, float | None]:
