@@ -85,10 +85,12 @@ class Cluster:
         """The devices of each pool that are of the job's kind and of no use to it, and why."""
         usable = {device for site in self.sites_for(needs) for device in site.devices}
         for pool in self.pools:
-            if left_out := tuple(device for device in pool.devices if device not in usable):
-                others = Refusal.TOO_FEW if has_room(self.nodes[pool.node], needs) else Refusal.HOST
-                if pool.sorts[0].is_gpu == (needs.gpus > 0):
-                    yield left_out, refusal(self.devices[left_out[0]], needs) or others
+            others = Refusal.TOO_FEW if has_room(self.nodes[pool.node], needs) else Refusal.HOST
+            left_out: dict[Refusal, list[str]] = {}
+            for device in self.find(pool.devices):
+                if device.id not in usable and device.is_gpu == (needs.gpus > 0):
+                    left_out.setdefault(refusal(device, needs) or others, []).append(device.id)
+            yield from ((tuple(ids), why) for why, ids in left_out.items())
 
     def shares_of(self, devices: Iterable[str]) -> tuple[Share, ...]:
         """The devices by node, in the order in which each node first comes."""
