@@ -37,6 +37,13 @@ def test_a_job_moved_into_a_group_is_among_its_latest(queue):
     assert ids(queue, "sweep") == [1, 2]
 
 
+def test_a_job_retried_into_a_group_hides_none_of_its_jobs(queue):
+    queue.gated(group="sweep")
+    failed = queue.finish(queue.sh("exit 1", group="other"))["id"]
+    queue.client.retry(failed, group="sweep")
+    assert ids(queue, "sweep") == [1, 2]
+
+
 def test_a_bare_wait_is_not_failed_by_old_jobs_or_blocked_by_a_service(queue):
     queue.until(queue.sh("sleep 600", service=True), "running")
     failed = queue.finish(queue.sh("test -e fixed"))["id"]

@@ -104,6 +104,7 @@ class Released(Event, frozen=True):
 
 class Edited(Event, frozen=True):
     specs: Mapping[int, tuple[JobSpec, Needs]]
+    group_rounds: Mapping[int, int] = {}
 
 
 class Profiled(Event, frozen=True):

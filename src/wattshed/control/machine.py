@@ -135,6 +135,7 @@ def _released(state: QueueState, event: events.Released) -> None:
 def _edited(state: QueueState, event: events.Edited) -> None:
     for job in state.jobs.unended(event.specs):
         job.spec, job.needs = event.specs[job.id]
+        job.group_round = event.group_rounds.get(job.id, job.group_round)
         state.jobs.edited(job)
         if running := state.record(job.id):
             power.adjust(state, running)

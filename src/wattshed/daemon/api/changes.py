@@ -127,11 +127,9 @@ def edit(engine: Engine, call: Call, request: requests.Edit) -> object:
         if missing := take_code(call, after, request.code):
             return missing
     limits.check_changed_jobs(call, jobs, after)
-    for job in jobs if request.fields.get("group") else ():
-        last = last_of_group(call.store, job.user, request.fields["group"])
-        job.group_round = last.group_round if last else 0
     specs = {job.id: (job.spec, job.needs) for job in after}
-    views = _apply(engine, call, events.Edited(time.time(), specs), specs)
+    rounds = {job.id: job.group_round for job in after}
+    views = _apply(engine, call, events.Edited(time.time(), specs, rounds), specs)
     if not request.fields.keys().isdisjoint({"deadline_s", "expect_s", "priority"}):
         call.warnings += deadline_warnings(call, jobs)
     return views
@@ -213,7 +211,11 @@ def edited(call: Call, job: Job, fields: Mapping[str, Any]) -> Job:
         needs = limits.needs_of(call.state, spec, job.user) if moved else job.needs
         if "reservation" in fields or (moved and find(call.state, spec.reservation, time.time())):
             check_use(call, job.user, spec, needs)
-        return msgspec.structs.replace(job, spec=limits.check_spec(spec), needs=needs)
+        changed = msgspec.structs.replace(job, spec=limits.check_spec(spec), needs=needs)
+    if spec.group and "group" in fields:
+        last = last_of_group(call.store, job.user, spec.group)
+        changed.group_round = last.group_round if last else 0
+    return changed
 
 
 def _check_editable(call: Call, job: Job, field: str) -> None:
