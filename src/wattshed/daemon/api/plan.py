@@ -147,7 +147,7 @@ def _own_warning(
 
 def _services(state: QueueState, forecast: Plan) -> Services:
     places = {slot.job: slot.devices for slot in forecast.starts}
-    places |= {id: each.attempt.devices for id, each in state.running.items()}
+    places |= {id: e.attempt.devices for id, e in state.running.items() if not e.attempt.stopping}
     return {id: devices for id, devices in places.items() if state.jobs[id].spec.service}
 
 
