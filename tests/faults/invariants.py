@@ -105,7 +105,7 @@ class Watch:
             self._check_filler(state, job, now_s)
             own = [each for each in running if each.user == job.user and each.id in state.running]
             quotas, gpus = self._world.settings.quotas, sum(map(_gpus, own))
-            most = job.needs.gpus and quotas.of(job.user).max_gpus
+            most = quotas.by_user and job.needs.gpus and quotas.by_user[job.user].max_gpus
             require(gpus <= (most or gpus), LIMITS, job.user, "holds", gpus)
             count = sum(each.spec.group == job.spec.group for each in own)
             require(count <= (job.spec.max_running or count), LIMITS, job.spec.group, "has", count)
