@@ -135,3 +135,9 @@ def test_a_training_that_is_killed_fails_the_job(job, number):
         number,
         f"a process that it left running was killed by {number.name}",
     )
+
+
+@pytest.mark.parametrize("client", ["docker run image", "/usr/bin/docker -H x wait 4f2a"])
+def test_the_silent_client_of_a_container_is_at_work(job, client):
+    job.start(client)
+    assert job.lasts(3600)

@@ -15,6 +15,7 @@ from wattshed.host.files import try_lock
 from wattshed.host.processes import boot_id, catches, end_processes, read_process, send_signal
 from wattshed.model.jobs.attempt import Outcome, Usage
 from wattshed.model.jobs.spec import GRACE_S
+from wattshed.node.containers import kill_containers
 from wattshed.node.enclosure.base import Enclosure
 from wattshed.node.enclosure.kinds import recover_enclosure
 from wattshed.node.folder import AttemptFolder
@@ -37,6 +38,7 @@ def end_job(
         suspend_again(folder)
         grace_s = None
     enclosure.end(grace_s, hang_up, pause)
+    kill_containers(folder)
 
 
 def suspend_again(folder: AttemptFolder, but_term_handlers: bool = False) -> None:

@@ -13,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from wattshed.host.files import read_or_empty, sync_path, write_atomically
+from wattshed.host.identity import Identity, identity_of, user_name
 from wattshed.model.jobs.attempt import AttemptKey
 from wattshed.node.messages import Claim, ExitRecord, Parking, Status
 
@@ -31,12 +32,18 @@ class AttemptFolder:
         self.own = os.path.join(path, "own")
         self.progress = os.path.join(self.own, "progress")
         self.copy_ticket = os.path.join(self.own, "copy.json")
+        self.docker_clients = os.path.join(self.own, "docker-clients")
         self._claim = os.path.join(path, "claim.json")
         self._status = os.path.join(path, "status.json")
         self._synced_status = os.path.join(path, "synced-status.json")
         self._sync_due_s = 0.0
         self._parking = os.path.join(path, "parking.json")
         self._exit = os.path.join(path, "exit.json")
+
+    def owner(self) -> Identity | None:
+        """The user that it runs as, unless that is us."""
+        uid = os.stat(self.own).st_uid
+        return None if uid == os.geteuid() else identity_of(user_name(uid), uid)
 
     def claim(self) -> Claim | None:
         return _read(self._claim, Claim)

@@ -20,14 +20,7 @@ from wattshed.freezing.archive import Archive
 from wattshed.freezing.authorship import Changes
 from wattshed.freezing.redirect import Launch
 from wattshed.freezing.sharing import SharedCopy
-from wattshed.host.identity import (
-    Identity,
-    IdentityError,
-    acting_as,
-    become,
-    identity_of,
-    user_name,
-)
+from wattshed.host.identity import Identity, IdentityError, acting_as, become
 from wattshed.host.messages import receive_message, send_message
 from wattshed.host.processes import exit_after
 from wattshed.host.programs import set_process_name
@@ -90,9 +83,7 @@ def finish_lost_copy(folder: AttemptFolder) -> tuple[str, ...]:
     """For an attempt whose supervisor died. On a hung mount the work goes on without us."""
     with suppress(OSError, IdentityError):
         if os.path.lexists(folder.copy_ticket):
-            uid = os.stat(folder.own).st_uid
-            user = None if uid == os.geteuid() else identity_of(user_name(uid), uid)
-            return _finish_alone(folder, user, _RECOVERY_S)
+            return _finish_alone(folder, folder.owner(), _RECOVERY_S)
     return ()
 
 

@@ -35,7 +35,10 @@ from wattshed.store.lookups import last_to_write
 MAX_DEPENDENCIES = 1_000_000
 # Below this, a job's claim, log and exit record may not fit, so it is not accepted.
 _MIN_FREE_BYTES = 1 << 20
-_CONTAINER_TOOLS = {"docker", "nerdctl", "docker-compose"}
+# Ways to start a container that go past the job's own `docker`.
+_ESCAPING = re.compile(
+    r"(\bsudo (\S+ ){0,3}docker|/docker|\bdocker[ -]compose|\bnerdctl) (\S+ ){0,4}(run|up)\b"
+)
 
 
 async def submit(engine: Engine, call: Call, request: Submit) -> object:
@@ -53,8 +56,8 @@ async def submit(engine: Engine, call: Call, request: Submit) -> object:
     choose_events(call, jobs, request.environment)
     if any(_starts_container(job.spec) for job in jobs):
         call.warnings.append(
-            "a container that Docker starts is not the job's child, so it escapes cancel and GPU "
-            "assignment. docs/guides/containers.md has a recipe that works."
+            "a container that is started this way escapes cancel and GPU assignment. Use a plain "
+            "`docker run`, or see docs/guides/containers.md."
         )
     call.warnings += limits.time_limit_warnings(jobs)
     if request.dry_run:
@@ -195,9 +198,7 @@ def _refuse_cycles(made: list[tuple[Batch, list[Job]]]) -> None:
 
 
 def _starts_container(spec: JobSpec) -> bool:
-    words = re.split(r"[\s;&|(/]+", " ".join(spec.command[:50])[:10_000])
-    tools = [index for index, word in enumerate(words) if word in _CONTAINER_TOOLS]
-    return any({"run", "up"} & set(words[index + 1 : index + 6]) for index in tools)
+    return bool(_ESCAPING.search(" ".join(spec.command[:50])[:10_000]))
 
 
 def claim_outputs(call: Call, jobs: Sequence[Job]) -> None:

@@ -39,6 +39,7 @@ from wattshed.node.agent.logs import LogQuery, LogStore
 from wattshed.node.agent.orders import hook_order, job_order
 from wattshed.node.agent.power import PowerSurvey
 from wattshed.node.agent.supervisors import Launcher, SupervisorLink
+from wattshed.node.containers import kill_containers, may_have_containers
 from wattshed.node.enclosure.scope import Scope
 from wattshed.node.folder import folder_of, keys_in
 from wattshed.node.messages import Claim, Deliver, Halt, Order, Owner, Report, Steer
@@ -262,10 +263,13 @@ class Agent:
         turns = self._hook_turns[order.owner, order.command[0]] if key.hook and order else None
         async with turns or nullcontext():
             record = await self._links[key].follow()
+        # A forced stop may have killed the supervisor's own try.
+        if may_have_containers(folder := folder_of(self.home.attempts, key)):
+            await asyncio.to_thread(kill_containers, folder)
         if record.outcome.cause == "lost":
             await self.power.restore_orphans()
         if self.reading.gpus:
-            # Something may still be on its GPUs, such as a container that it started.
+            # Something may still be on its GPUs, such as a container that it started under sudo.
             await self.refresh(fresh=True)
         await self._launcher.check()  # Before the next job is given its devices.
         del self._links[key]

@@ -34,7 +34,7 @@ def with_tool_folders(
             modules.append(b"launcher_site")
         if may_copy or b"hydra" in text or _has_hydra(unpack(order.directory), path):
             modules.append(b"wrappers/hydra")
-        wrapped = [b"apptainer", b"singularity", *[b"uv"] * may_copy]
+        wrapped = [b"apptainer", b"singularity", b"docker", *[b"uv"] * may_copy]
         programs = [b"wrappers/" + name for name in wrapped if is_on_path(name)]
     return _in_front(_in_front(environment, b"PYTHONPATH", modules), b"PATH", programs)
 

@@ -37,6 +37,8 @@ _HELPER = re.compile(
     r"(?:sleep|tail|watch|h?top|(?:vm|io|mp|pid|d|gpu)stat|sar|(?:nvidia|rocm|amd)-smi|nvi?top|dcgmi"
     r"|tensorboard(?:\.main)?|\S*tensorboard_data_server\S*|(?:ssh|gpg)-agent|dbus-\w+|Xvfb)(?: |$)"
 )
+# These wait for a container, whose work cannot be seen from here.
+_CONTAINER_CLIENT = re.compile(r"(?:^|/)docker (?:\S+ )*?(?:run|wait) ")
 # In a script, this is a pause before the next step. A shorter one needs no allowance.
 _PAUSE = re.compile(r"(?:\S*/)?sleep (?:[1-9]\ds?|[12]\d\ds?|300s?|[1-5]m)")
 _MOST_NAMED, _NAME_CHARACTERS = 8, 80
@@ -98,7 +100,8 @@ class Leftovers:
         workers = [each for each in self._alive.values() if not each.is_helper]
         if self._looks == 2 and workers:
             self._note(f"its command has ended. The job lasts while these work: {_named(workers)}")
-        if uses_gpu or progress != earlier:
+        has_container = any(_CONTAINER_CLIENT.search(each.command) for each in workers)
+        if uses_gpu or has_container or progress != earlier:
             self._busy_at_s = self._active_at_s = now_s
         if (seconds := now_s - self._window_from_s) >= _WINDOW_S:
             self._window_from_s = now_s
