@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
@@ -21,6 +21,8 @@ T = TypeVar("T")
 _DISCARDED = ".gone"
 # A loss of power costs an attempt the joules of at most this long, or of this share of its run.
 _SYNC_EVERY_S, _SYNC_SHARE = 30.0, 0.1
+# Built once, before supervisors are forked.
+_DECODERS: dict[type, msgspec.json.Decoder[object]] = {kind: msgspec.json.Decoder(kind) for kind in (Claim, Status, Parking, ExitRecord)}
 
 
 class AttemptFolder:
@@ -120,6 +122,6 @@ def _remove(path: str) -> None:
 
 def _read(path: str, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(read_or_empty(path), type=kind)
+        return cast(T, _DECODERS[kind].decode(read_or_empty(path)))
     except msgspec.DecodeError:
         return None

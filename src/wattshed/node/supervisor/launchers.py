@@ -7,7 +7,6 @@ of its PYTHONPATH or PATH: `launcher_site/` for DeepSpeed and accelerate, or one
 import os
 import re
 from contextlib import suppress
-from glob import escape, glob
 
 from wattshed.host.files import read_or_empty
 from wattshed.host.identity import Identity, acting_as
@@ -16,6 +15,7 @@ from wattshed.node.messages import Order
 
 _HERE = os.fsencode(os.path.dirname(__file__))
 _CALL = re.compile(rb"\bdeepspeed\b|\baccelerate(?:[ -]|\.commands\.)+launch\b")
+_SEPARATOR = re.compile(rb"[\s;&|]+")
 _MOST_WORDS, _MOST_BYTES = 20, 1 << 18
 
 
@@ -50,8 +50,12 @@ def _in_front(environment: dict[bytes, bytes], name: bytes, own: list[bytes]) ->
 def _has_hydra(directory: bytes, path: list[bytes]) -> bool:
     """In the project's environment, or in that of the first Python on the PATH."""
     first = [os.path.dirname(each) for each in path if os.path.exists(each + b"/python3")][:1]
-    prefixes = directory + b"/.venv", *first
-    return any(glob(escape(each) + b"/lib/python3*/site-packages/hydra") for each in prefixes)
+    for prefix in (directory + b"/.venv", *first):
+        with suppress(OSError):  # A glob would compile its pattern in every supervisor.
+            pythons = (name for name in os.listdir(prefix + b"/lib") if name.startswith(b"python3"))
+            if any(os.path.exists(b"%b/lib/%b/site-packages/hydra" % (prefix, n)) for n in pythons):
+                return True
+    return False
 
 
 def _text_of(order: Order) -> bytes:
@@ -63,7 +67,7 @@ def _text_of(order: Order) -> bytes:
 
 def _parts(word: bytes) -> list[bytes]:
     """It may be a line for `sh -c`."""
-    return list(dict.fromkeys([word, *re.split(rb"[\s;&|]+", word, maxsplit=_MOST_WORDS)]))
+    return list(dict.fromkeys([word, *_SEPARATOR.split(word, _MOST_WORDS)]))
 
 
 def _script_at(path: bytes) -> bytes:
