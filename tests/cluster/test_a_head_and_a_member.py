@@ -19,6 +19,8 @@ from tests.standin.nvml import A100
 from tests.standin.waiting import eventually, is_alive
 from wattshed.cli.queue.results import follow_logs
 from wattshed.cluster.joining import Ticket, read_ticket
+from wattshed.cluster.this_node import this_node
+from wattshed.config.home import Home
 from wattshed.host import sockets
 
 
@@ -67,6 +69,22 @@ def test_a_member_is_sent_a_jobs_stored_code_and_runs_that(lab):
     assert lab.head.finish(job)["code_changed"]
     assert lab.head.read("out") == "old"
     assert list(lab.member.home.rglob(f"{job}.code"))
+
+
+def test_a_members_own_commands_follow_the_heads_settings_until_it_leaves(lab, make_cuda):
+    make_cuda(A100)
+    table = "[node.birch]\nexclude_devices = [0]"
+    lab.head.configure(f'[notify]\nurls = ["json://secret"]\n{table}')
+    lab.head.client.jobs()
+    lab.join()
+    home = Home(lab.member.home)
+    eventually(lambda: this_node(home).folder != home.path)
+    assert "it is in exclude_devices" in lab.on_member("doctor", "--gpu", status=1).stdout
+    node = this_node(home)
+    assert (node.name, node.settings.notify.urls) == ("birch", ())
+    assert os.path.isdir(Home(node.folder).attempts)
+    lab.head.run("cluster", "leave", "birch")
+    eventually(lambda: not this_node(home).settings.node)
 
 
 def test_a_job_that_ends_while_the_link_is_down_has_its_true_status(lab):

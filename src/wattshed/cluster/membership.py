@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from wattshed.config.home import Home
-from wattshed.host.files import write_atomically
+from wattshed.host.files import remove, write_atomically
 from wattshed.model.errors import WattshedError
 
 VERSION = 1
@@ -53,6 +53,11 @@ def head_socket(home: Home) -> str:
     return os.path.join(home.cluster, "head.sock")
 
 
+def member_record(home: Home) -> str:
+    """What a member knows of itself. It is outside the cluster's folder, which is private."""
+    return os.path.join(home.path, "member.json")
+
+
 def read_membership(home: Home) -> Membership | None:
     try:
         with open(_path(home), "rb") as file:
@@ -83,6 +88,7 @@ def write_membership(home: Home, membership: Membership) -> None:
 
 
 def end_membership(home: Home) -> None:
+    remove(member_record(home))
     shutil.rmtree(home.cluster, ignore_errors=True)
 
 

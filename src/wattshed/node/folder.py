@@ -22,7 +22,9 @@ _DISCARDED = ".gone"
 # A loss of power costs an attempt the joules of at most this long, or of this share of its run.
 _SYNC_EVERY_S, _SYNC_SHARE = 30.0, 0.1
 # Built once, before supervisors are forked.
-_DECODERS: dict[type, msgspec.json.Decoder[object]] = {kind: msgspec.json.Decoder(kind) for kind in (Claim, Status, Parking, ExitRecord)}
+_DECODERS: dict[type, msgspec.json.Decoder[object]] = {
+    kind: msgspec.json.Decoder(kind) for kind in (Claim, Status, Parking, ExitRecord)
+}
 
 
 class AttemptFolder:

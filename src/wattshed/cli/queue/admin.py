@@ -7,9 +7,7 @@ from typing import Literal
 from wattshed.cli.output import print_result, terminal_width
 from wattshed.cli.parsing import Parser
 from wattshed.cli.queue.session import connect
-from wattshed.client.connection import NoDaemonError
 from wattshed.config.home import Home
-from wattshed.config.settings import read_settings
 from wattshed.model.errors import WattshedError
 from wattshed.model.text import counted
 from wattshed.model.units import parse_duration
@@ -63,15 +61,11 @@ def _examine_queue() -> list[Finding]:
 
 
 def _test_gpus() -> list[Finding]:
+    from wattshed.cluster.this_node import this_node
     from wattshed.node.self_test import self_test
-    from wattshed.store.lookups import stored_node_name
 
-    home = Home()
-    try:  # A daemon that we started might give the GPUs to waiting jobs.
-        node = connect().ask("status", start=False)["node"]
-    except NoDaemonError:
-        node = stored_node_name(home.database)
-    return self_test(home, read_settings(home.config), node)
+    node = this_node(home := Home())
+    return self_test(Home(node.folder, home.system), node.settings, node.name)
 
 
 def _drain(resume: bool, arguments: argparse.Namespace) -> None:

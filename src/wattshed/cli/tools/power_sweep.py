@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing, contextmanager
 import msgspec
 
 from wattshed.cli.output import check_outputs, note, paths_in, print_json, print_table, warn
+from wattshed.cluster.this_node import this_node
 from wattshed.config.home import Home
-from wattshed.config.settings import read_settings
 from wattshed.hardware import claims
 from wattshed.hardware.knobs.client import Knobs, restore_orphans
 from wattshed.hardware.probe import Probe
@@ -19,7 +19,6 @@ from wattshed.metering.sampler import Sampler
 from wattshed.model.errors import BadInputError, WattshedError, located, suggestion
 from wattshed.model.text import counted, printable, quoted
 from wattshed.model.units import format_duration
-from wattshed.store.lookups import stored_node_name
 from wattshed.sweep import outputs
 from wattshed.sweep.analysis import analyse
 from wattshed.sweep.design import Designer, Request
@@ -44,9 +43,8 @@ def run_sweep(arguments: argparse.Namespace, knob_options: dict[str, str]) -> in
     request = _request(arguments, knob_options)
     if arguments.out:
         _check_folder(arguments.out, request.command)
-    home = Home()
-    settings = read_settings(home.config)
-    node = settings.of_node(stored_node_name(home.database))
+    here = this_node(home := Home())
+    settings, node = here.settings, here.settings.of_node(here.name)
     for outcome in restore_orphans():  # A cap that was left behind must not pass for the original.
         if outcome.outcome != "held":
             note(outcome.message)

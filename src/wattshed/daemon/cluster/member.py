@@ -12,6 +12,7 @@ import msgspec
 
 from wattshed.cluster import wire
 from wattshed.cluster.membership import Membership, end_membership
+from wattshed.cluster.this_node import record_member
 from wattshed.config.home import Home
 from wattshed.config.settings import Settings
 from wattshed.control import events
@@ -152,6 +153,7 @@ class Member:
                     self._spawn(every(wire.PULSE_S, partial(self._pulse, stream)))
                 case wire.Configure():  # The head says it again once it has let us in.
                     agent.configure(message.settings)
+                    record_member(self._home, own.name, agent.home.path, message.settings)
                     self._refusal = None
                     self._joined.set()
                 case wire.Refused():
