@@ -87,10 +87,7 @@ def _certificate(
     subject: str,
     extension: x509.ExtensionType,
 ) -> bytes:
-    names = (
-        x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, n)]) for n in (_AUTHORITY, subject)
-    )
-    issuer, holder = names
+    issuer, holder = (x509.Name.from_rfc4514_string(f"CN={n}") for n in (_AUTHORITY, subject))
     builder = (
         x509.CertificateBuilder(issuer, holder, key.public_key(), x509.random_serial_number())
         .not_valid_before(_VALID[0])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 
 from wattshed.freezing.scan import ENVIRONMENT_MARKS, MAKEFILES, PROGRAMS
+from wattshed.host.files import read_or_empty
 
 _INSTALLED = (
     r"^/((usr/(local/)?)?(s?bin|lib\w*|share)|etc|proc|sys|dev(?!/shm))/|/(site|dist)-packages(/|$)"
@@ -20,11 +20,7 @@ _MOST_CHARACTERS = 1 << 18
 
 
 def text_of(path: str) -> str | None:
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return os.fsdecode(file.read(_MOST_CHARACTERS))
-    return None
+    return os.fsdecode(read_or_empty(path, _MOST_CHARACTERS)) if os.path.isfile(path) else None
 
 
 class Scripts:

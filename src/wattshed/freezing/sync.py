@@ -210,9 +210,8 @@ class Sync:
 
     def _mirror(self, folder: str, theirs: Status) -> None:
         os.mkdir(self._base + folder, theirs.st_mode & 0o7777)
-        self.memory.record(
-            folder, Seen("folder", version_of(theirs))
-        )  # All in it has been counted.
+        # Having a version says that all in it has been counted.
+        self.memory.record(folder, Seen("folder", version_of(theirs)))
         self._compare_folder(folder)
         self.memory.record(folder, Seen("folder"))
 

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from contextlib import suppress
+from subprocess import CalledProcessError
 
 import msgspec
 
@@ -65,8 +66,6 @@ class MeterLink:
 
     def _start_meter(self, path: str) -> None:
         """Hand a new meter its lock and its socket, so that requests can queue while it starts."""
-        from subprocess import CalledProcessError
-
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         lock = try_lock(os.path.join(self._folder, "meter.lock"))
         if lock is None:

@@ -102,7 +102,7 @@ class Designer:
         gpu_knob = next((knob for knob in request.values if knob in GPU_KNOBS), None)
         if request.devices:
             gpus = named_gpus(reading.gpus, request.devices)
-        elif reading.driver_fault and not any(not gpu.fault for gpu in reading.gpus):
+        elif reading.driver_fault and all(gpu.fault for gpu in reading.gpus):
             raise WattshedError(f"{reading.driver_fault} To sweep the CPU, give --device cpu.")
         else:
             visible = visible_gpus(reading.gpus, os.environ)

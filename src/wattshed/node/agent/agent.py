@@ -245,8 +245,7 @@ class Agent:
     def _steer(self, adjust: Adjust) -> Steer:
         partner = folder_of(self.home.attempts, adjust.partner).path if adjust.partner else None
         shared = {name: getattr(adjust, name) for name in Steer.__struct_fields__}
-        shared["partner"] = partner
-        return Steer(**shared)
+        return replace(Steer(**shared), partner=partner)
 
     def _link(self, key: AttemptKey) -> SupervisorLink:
         if key not in self._links:

@@ -26,6 +26,10 @@ class Loop:
     def ignore(self, source: socket.socket | int) -> None:
         self._selector.unregister(source)
 
+    def watch_if(self, wanted: bool, source: int, callback: Callable[[], object]) -> None:
+        if wanted != (source in self._selector.get_map()):
+            self.watch(source, callback) if wanted else self.ignore(source)
+
     def run_until(self, condition: Callable[[], object], timeout_s: float = math.inf) -> None:
         until_s = time.monotonic() + timeout_s
         while not condition() and (left_s := until_s - time.monotonic()) > 0:

@@ -55,9 +55,7 @@ class Output:
         self._loop = loop
         self._clock = clock
         self._terminal: int | None = None
-        self._is_watched = False
-        # Each, and whether it is watched.
-        self._streams: dict[Stream, bool] = {}
+        self._streams: list[Stream] = []
         self._writing: Future[None] | None = None
         self._flush_at_s: float | None = None
         self._gather_until_s = 0.0
@@ -86,9 +84,9 @@ class Output:
             ours, ends[file] = os.pipe()
             if user:  # Or the job could not open /dev/stderr.
                 os.fchown(ours, user.uid, -1)
-            self._streams[Stream(ours, file, user, thread)] = False
+            self._streams.append(Stream(ours, file, user, thread))
         if log_pipe is not None:
-            self._streams[Stream(log_pipe, None, user, thread)] = False
+            self._streams.append(Stream(log_pipe, None, user, thread))
         if output is not None:
             os.close(streams[1])
         return [streams[0], ends.get(output, streams[1]), ends[error]]
@@ -151,12 +149,9 @@ class Output:
             self._flush_soon()
 
     def _watch_streams(self) -> None:
-        for stream, is_watched in self._streams.items():
-            self._streams[stream] = wanted = stream.is_ready and not self.log.has_full_batch
-            if wanted and not is_watched:
-                self._loop.watch(stream.pipe, partial(self._read_stream, stream))
-            elif is_watched and not wanted:
-                self._loop.ignore(stream.pipe)
+        for stream in self._streams:
+            wanted = stream.is_ready and not self.log.has_full_batch
+            self._loop.watch_if(wanted, stream.pipe, partial(self._read_stream, stream))
 
     def _dismiss_prompts(self) -> None:
         """A prompt or pager that finds no input turns to the terminal of its output for keys.
@@ -189,9 +184,5 @@ class Output:
         self._flush_at_s = self._flush_at_s or time.monotonic() + _FLUSH_S
 
     def _watch(self, wanted: bool) -> None:
-        if self._terminal is not None and wanted != self._is_watched:
-            self._is_watched = wanted
-            if wanted:
-                self._loop.watch(self._terminal, self._read)
-            else:
-                self._loop.ignore(self._terminal)
+        if self._terminal is not None:
+            self._loop.watch_if(wanted, self._terminal, self._read)

@@ -1,14 +1,19 @@
-"""Why an attempt is stopped, the clocks that stop it, and how much grace it then gets."""
+"""Why an attempt is stopped, its time limits and grace, and the signals that it is sent."""
 
+import signal
 import time
 
+from wattshed.host.processes import families, read_file, send_signal
 from wattshed.model.jobs.attempt import StopReason
+from wattshed.model.jobs.signals import TASK_STARTER
+from wattshed.model.jobs.spec import Signal
 from wattshed.node.enclosure.base import Enclosure
 from wattshed.node.messages import Order
-from wattshed.node.supervisor.signals import deliver, warning_at_s
 
 # The most grace for a job that uses what is someone else's, or that has no GPU to save from.
 _SHORT_GRACE_S = 10.0
+# A signal at the very start would end a job before it could set a handler.
+_START_UP_S = 30.0
 
 
 class Stop:
@@ -50,3 +55,19 @@ class Stop:
         if (left_s := self._order.stop_between_s[0] - time.time()) <= 0:
             self.request("allocation")
         return left_s
+
+
+def warning_at_s(warning: Signal, time_limit_s: float) -> float:
+    """How far into the attempt its --signal is due."""
+    return max(time_limit_s - warning.before_s, min(_START_UP_S, time_limit_s / 2))
+
+
+def deliver(wanted: Signal, enclosure: Enclosure) -> None:
+    processes = enclosure.processes()
+    if wanted.to == "command":
+        processes = [each for each in processes if each.pid == enclosure.command_pid]
+    elif wanted.to == "tasks":
+        name = f"{TASK_STARTER}\n".encode()
+        starters = {each.pid for each in processes if read_file(each.pid, "comm") == name}
+        processes = families(lambda each: each.parent in starters)
+    send_signal(processes, signal.Signals[f"SIG{wanted.name}"])

@@ -53,8 +53,7 @@ from wattshed.node.supervisor.output import Output
 from wattshed.node.supervisor.pausing import Pause
 from wattshed.node.supervisor.progress.stated import ProgressFile
 from wattshed.node.supervisor.sampling.observer import Observer
-from wattshed.node.supervisor.signals import deliver
-from wattshed.node.supervisor.stopping import Stop
+from wattshed.node.supervisor.stopping import Stop, deliver
 from wattshed.node.supervisor.streams import open_files
 from wattshed.node.supervisor.suspension import Suspension
 

@@ -161,10 +161,8 @@ class Suspension:
             raise _RefusedError("the processes on its GPU cannot be listed")
         if why := checkpoint.refusal(gpu):
             raise _RefusedError(why)
-        own, workers = (
-            {each.pid: each for each in living(self._enclosure.processes)},
-            self._workers([gpu]),
-        )
+        own = {each.pid: each for each in living(self._enclosure.processes)}
+        workers = self._workers([gpu])
         _refuse_others(workers, own)
         if any(_INTERCEPTORS.search(read_file(each.pid, "maps")) for each in workers):
             raise _RefusedError("it loads a library that intercepts CUDA", is_unfit=True)

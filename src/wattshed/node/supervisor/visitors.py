@@ -36,9 +36,8 @@ class Visitors:
         count = sum(queued for port, _, queued, _ in sockets if port in self._ports)
         with suppress(OSError):
             if self._terminal is not None:
-                count += struct.unpack(
-                    "i", fcntl.ioctl(self._terminal, termios.FIONREAD, bytes(4))
-                )[0]
+                typed = fcntl.ioctl(self._terminal, termios.FIONREAD, bytes(4))
+                count += struct.unpack("i", typed)[0]
         return count
 
     def _sockets(self) -> Iterator[tuple[bytes, bytes, int, int]]:

@@ -98,10 +98,8 @@ def _errors(lines: list[str], plain: list[str], ignored: set[int]) -> Iterator[_
 
 def _wrapped(errors: list[_Error], report: str, telling: list[int]) -> str:
     """The error of the process that a launcher says has failed, or else the launcher's own."""
-    root, signal = (
-        _ROOT_CAUSE.search(report),
-        _ROOT_SIGNAL.search(report.partition("Root Cause")[2]),
-    )
+    root = _ROOT_CAUSE.search(report)
+    signal = _ROOT_SIGNAL.search(report.partition("Root Cause")[2])
     first_wrapper = errors[-1]
     inner = errors[:-1]
     while inner and _WRAPPER.match(inner[-1].text):

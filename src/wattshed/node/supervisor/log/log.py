@@ -2,7 +2,11 @@
 
 import time
 from concurrent.futures import Executor, Future
+from itertools import islice
+from math import isfinite
 
+from wattshed.estimation.metrics import last_metrics
+from wattshed.model.measurements.trace import MOST_METRICS
 from wattshed.node.supervisor.clock import CpuBudget
 from wattshed.node.supervisor.log.screen import Screen
 from wattshed.node.supervisor.log.writer import LogWriter
@@ -13,6 +17,7 @@ _RECENT_BYTES = 8 * 1024
 # Drawing may take this share of the time, saved up to this much, before it must not hold a job up.
 _DRAWING_SHARE = 0.05
 _DRAWING_BURST_S = 0.1
+_METRICS_SHARE, _METRICS_BURST_S = 0.002, 0.02
 # With this much waiting in its terminal, a job is about to be held up.
 _BACKLOG_BYTES = 4000
 _FLOOD_NOTE = "output came too fast to draw. Some below is as it was written, with ^ for ESC"
@@ -33,6 +38,8 @@ class Log:
         self._tail = bytearray()
         self._drawing = CpuBudget(_DRAWING_SHARE, _DRAWING_BURST_S)
         self._has_flooded = False
+        self._metrics = CpuBudget(_METRICS_SHARE, _METRICS_BURST_S)
+        self._metrics_at_s = 0.0
 
     @property
     def has_full_batch(self) -> bool:
@@ -63,11 +70,20 @@ class Log:
     def tail(self) -> str:
         return self._tail.decode(errors="ignore") + self.screen.unsettled()
 
-    def recent(self) -> bytes:
-        """Its last whole lines, and the rows on its screen. Any thread may ask."""
-        settled = bytes(self._tail[-_RECENT_BYTES:])
-        whole = settled.partition(b"\n")[2] if len(settled) == _RECENT_BYTES else settled
-        return whole + "\n".join(self.screen.rows[:]).encode()
+    def metrics(self, fed_at_s: float) -> dict[str, float | None]:
+        """Those printed lately, if there is new output. None stands for NaN, which JSON lacks.
+
+        One other thread may ask.
+        """
+        if fed_at_s == self._metrics_at_s or not self._metrics.is_left(fed_at_s):
+            return {}
+        self._metrics_at_s = fed_at_s
+        with self._metrics.spending():
+            settled = bytes(self._tail[-_RECENT_BYTES:])
+            whole = settled.partition(b"\n")[2] if len(settled) == _RECENT_BYTES else settled
+            recent = whole + "\n".join(self.screen.rows[:]).encode()
+            found = islice(last_metrics(recent).items(), MOST_METRICS)
+        return {name: float(f"{value:.6g}") if isfinite(value) else None for name, value in found}
 
     def close(self) -> Future[None]:
         return self._thread.submit(self._writer.close, b"".join(self._take()))

@@ -17,7 +17,6 @@ from wattshed.model.measurements.sample import Progress, Sample
 from wattshed.node.enclosure.base import Enclosure, ProcessUsage
 from wattshed.node.messages import Order, Steer
 from wattshed.node.supervisor.clock import SteadyClock
-from wattshed.node.supervisor.log.metrics import RecentMetrics
 from wattshed.node.supervisor.output import Output
 from wattshed.node.supervisor.sampling.activity import ActivityWatch
 from wattshed.node.supervisor.sampling.gpu_use import EnergyShare, PeakMemory
@@ -52,7 +51,6 @@ class Observer:
         self._share = EnergyShare()
         self._suspension = suspension
         self._activity = ActivityWatch()
-        self._metrics = RecentMetrics()
         self._is_paused = False
         # The last reading of its cards, and what its processes had used by then.
         self._cards: list[GpuReading] = []
@@ -102,8 +100,7 @@ class Observer:
                 # Watts over a few seconds need joules that are as of the sample's own time.
                 at_s = self._take(running=True, fresh=bool(self._gpus))
                 self._note_activity(at_s, output.fed_at_s)
-                metrics = self._metrics.take(output.log, output.fed_at_s)
-                publish(replace(self._sample(at_s), metrics=metrics))
+                publish(replace(self._sample(at_s), metrics=output.log.metrics(output.fed_at_s)))
             self._apply_setting()
             if self._suspension.is_due and not self._ended:
                 self._limit.release()
@@ -156,13 +153,12 @@ class Observer:
 
     def _sample(self, at_s: float) -> Sample:
         seconds, step_s = at_s - self._clock.began_at_s, self._clock.step_s()
-        sample = Sample(at_s, self._usage(), self.progress, self._limit.fault, seconds, step_s)
+        limit = self._limit
+        sample = Sample(at_s, self._usage(), self.progress, limit.fault, seconds, step_s)
         activity, presence = self._activity.activity, self._suspension.presence
         sample = replace(sample, activity=activity, presence=presence)
-        if self._gpus:
-            limit = self._limit
-            sample = replace(sample, clock_mhz=limit.clock_mhz, clock_fault=limit.clock_fault)
-        return sample.at(self._limit.setting)
+        sample = replace(sample, clock_mhz=limit.clock_mhz, clock_fault=limit.clock_fault)
+        return sample.at(limit.setting)
 
     def _usage(self) -> Usage:
         occupancy = self._occupancy_sum / self._occupancy_count if self._occupancy_count else None
