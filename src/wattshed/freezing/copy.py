@@ -94,7 +94,7 @@ def outdate_builds(sync: Sync) -> None:
     """What a job built from older source must not pass for up to date in the real folder."""
     for path in (path for path in sync.layout.frozen if path.endswith(COMPILED)):
         with suppress(OSError):
-            seen, theirs = sync.memory.of(path), status_of(path)
+            seen, theirs = sync.state.of(path), status_of(path)
             if seen and theirs and seen.theirs != version_of(theirs):
                 os.utime(path)
 
@@ -116,7 +116,7 @@ def remove_copy(layout: Layout, is_kept: bool = False) -> None:
 
 
 def remove_ended_copies(place: str) -> None:
-    """Unless one is in use, or holds output that could not be brought home."""
+    """Unless one is in use, or holds output that could not be written back."""
     if all(os.path.exists(f"{place}/{name}/ended") for name in os.listdir(place)):
         shutil.rmtree(place)
 

@@ -1,7 +1,7 @@
 """One copy for all of a node's running jobs that have the same code.
 
-So a sweep's jobs see each other's new files and locks at once. Each job has a keeper. They take
-turns under a lock, and what they know is in a folder of records, so any of them can die.
+So a sweep's jobs see each other's new files and locks at once. Each job has a process that syncs
+the copy. These syncers take turns under a lock, and keep their state on disk, so any can die.
 """
 
 import fcntl
@@ -75,7 +75,7 @@ class SharedCopy:
                 for path in changes.written & layout.frozen.keys():
                     sync.thaw(path)
                 sync.step()
-                layout.users[self._ticket] = len(sync.memory.notes)
+                layout.users[self._ticket] = len(sync.state.notes)
                 write_atomically(self._ticket, json.dumps([self._records, self._job]).encode())
                 self._save(sync, with_layout=True)
             except BaseException:
@@ -85,7 +85,7 @@ class SharedCopy:
         return redirect(launch, layout)
 
     def step(self) -> None:
-        """Only one of the keepers does this, until it is gone."""
+        """Only one of the syncers does this, until it is gone."""
         with suppress(OSError):
             if self._lead is None:
                 self._lead = os.open(f"{self._records}/lead", os.O_RDWR | os.O_CREAT, 0o600)
@@ -96,14 +96,14 @@ class SharedCopy:
                     self._save(sync)
 
     def leave(self) -> list[str]:
-        """Bring home what the job wrote. Returns what its owner should know."""
+        """Write the job's files back to the real folders. Returns notes for its owner."""
         if is_late := not self._records:
             self._records, self._job = json.loads(Path(self._ticket).read_bytes())
         with self._turn(is_late) as sync:
             if sync is None:
                 shutil.rmtree(self._records)
                 return []
-            layout, memory = sync.layout, sync.memory
+            layout, state = sync.layout, sync.state
             older_notes = layout.users.pop(self._ticket, 0)
             is_last = not any(map(os.path.exists, layout.users))
             failures = sync.finish(is_last)
@@ -114,12 +114,12 @@ class SharedCopy:
                 with suppress(OSError):
                     self._save(sync, with_layout=True)
             os.unlink(self._ticket)
-        moved = (f"it removed {p}, which is kept as {to}" for p, to in memory.set_aside.values())
-        return [*failures, *memory.notes[older_notes:], *moved]
+        moved = (f"it removed {p}, which is kept as {to}" for p, to in state.set_aside.values())
+        return [*failures, *state.notes[older_notes:], *moved]
 
     @contextmanager
     def _turn(self, is_late: bool = False) -> Iterator[Sync | None]:
-        """The copy as the last keeper left it, if there is one."""
+        """The copy as the last syncer left it, if there is one."""
         while True:
             os.makedirs(self._records, mode=0o700, exist_ok=True)
             with suppress(FileNotFoundError):
@@ -130,24 +130,24 @@ class SharedCopy:
                 os.close(lock)
         try:
             if (versions := self._versions()) != self._loaded and versions[0]:
-                layout, memory = self._read("layout", Layout), SyncState()
+                layout, state = self._read("layout", Layout), SyncState()
                 # After a restart, names may be missing from the copy that no job has removed.
                 if layout.boot_id == self._boot_id and versions[1]:
-                    memory = self._read("memory", SyncState)
-                self._sync, self._loaded = Sync(layout, memory, self._job, is_late), versions
+                    state = self._read("memory", SyncState)
+                self._sync, self._loaded = Sync(layout, state, self._job, is_late), versions
             yield self._sync
         finally:
             os.close(lock)
 
     def _save(self, sync: Sync, with_layout: bool = False) -> None:
-        if sync.memory.is_unsaved:
-            self._write("memory", replace(sync.memory, is_unsaved=False), durable=False)
+        if sync.state.is_unsaved:
+            self._write("memory", replace(sync.state, is_unsaved=False), durable=False)
         if with_layout:
             self._write("layout", sync.layout, durable=True)
-        sync.memory.is_unsaved, self._loaded = False, self._versions()
+        sync.state.is_unsaved, self._loaded = False, self._versions()
 
     def _remove(self, layout: Layout, is_kept: bool) -> None:
-        """The records go first, so that no keeper takes a half-removed copy for a job's work."""
+        """The records go first, so that no syncer takes a half-removed copy for a job's work."""
         os.rename(self._records, gone := f"{self._records}.{os.getpid()}")
         shutil.rmtree(gone)
         remove_copy(layout, is_kept)

@@ -38,11 +38,11 @@ _REMOVAL_DELAY_S, _LAST_DELAY_S = 3.0, 0.2
 class Sync:
     """`is_late` says that nobody has looked for a while, so the order of changes is unknown."""
 
-    def __init__(self, layout: Layout, memory: SyncState, job: int, is_late: bool = False) -> None:
-        self.layout, self.memory = layout, memory
+    def __init__(self, layout: Layout, state: SyncState, job: int, is_late: bool = False) -> None:
+        self.layout, self.state = layout, state
         self._base, self._is_late = layout.base, is_late
         self._times_ns: dict[str, tuple[int, int]] = {}
-        self._real = WriteBack(layout, memory, job, is_late, lambda f: self._times_ns.pop(f, None))
+        self._real = WriteBack(layout, state, job, is_late, lambda f: self._times_ns.pop(f, None))
         # What the jobs have removed from the copy, and when that was seen.
         self._removed: dict[str, float] = {}
         self._emptied: list[str] = []
@@ -51,19 +51,19 @@ class Sync:
 
     def step(self) -> None:
         if gone := [
-            r for r in self.layout.roots if self.memory.had_folder(r) and not os.path.isdir(r)
+            r for r in self.layout.roots if self.state.had_folder(r) and not os.path.isdir(r)
         ]:
             self._failures = [f"{gone[0]} is gone; what it wrote is in {self._base}{gone[0]}"]
             return
         waiting, self._emptied, self._failures = ["/"], [], []
         while waiting:
             self._compare_folder(folder := waiting.pop())
-            names = self.memory.seen.get(folder, {}).items()
+            names = self.state.seen.get(folder, {}).items()
             waiting += [os.path.join(folder, n) for n, seen in names if seen.kind == "folder"]
         for folder in reversed(self._emptied):
             with suppress(OSError):
                 os.rmdir(self._base + folder)
-                self.memory.record(folder, None)
+                self.state.record(folder, None)
         time.sleep(_LAST_DELAY_S if self._removed and self._real.is_ending else 0)
         for path, seen_s in list(self._removed.items()):
             if not self._real.is_ending and time.monotonic() < seen_s + _REMOVAL_DELAY_S:
@@ -73,10 +73,10 @@ class Sync:
                 if not status_of(self._base + path) and self.layout.is_intact():
                     self._real.remove(path)
             except OSError as error:
-                self.memory.tell(f"{path} was not removed ({error.strerror})")
+                self.state.tell(f"{path} was not removed ({error.strerror})")
 
     def finish(self, is_last: bool) -> list[str]:
-        """When a job has ended. Returns what could not be brought to the real folder."""
+        """When a job has ended. Returns what could not be written to the real folder."""
         self.step()  # So that every rename is known before anything counts as a conflict.
         self._real.is_ending, self._is_last = True, is_last
         self.step()
@@ -88,20 +88,20 @@ class Sync:
             self.open_folder(os.path.dirname(folder))
             if target_of(self._base + folder) == POINTER + folder:
                 os.unlink(self._base + folder)
-                self.memory.record(folder, None)
+                self.state.record(folder, None)
             os.makedirs(self._base + folder, exist_ok=True)
         self.layout.folders.add(folder)
 
     def freeze(self, path: str, is_as_stored: bool) -> None:
         self.layout.frozen[path] = ours = version_of(os.lstat(self._base + path))
-        self.memory.record(
+        self.state.record(
             path, Seen("file", ours, version_of(os.lstat(path)) if is_as_stored else None)
         )
 
     def thaw(self, path: str) -> None:
         if (ours := status_of(self._base + path)) and self._is_frozen(path, ours):
             self._link_in(path, os.lstat(path), replace=True)
-            self.memory.thawed.add(path)
+            self.state.thawed.add(path)
 
     def _compare_folder(self, folder: str) -> None:
         times_ns = changed_ns(self._base + folder), changed_ns(folder)
@@ -110,7 +110,7 @@ class Sync:
         self._times_ns[folder] = (0, 0) if any(map(is_unsettled, times_ns)) else times_ns
         if os.path.islink(self._base + folder) or not times_ns[0]:
             return
-        real, known = names_in(folder), self.memory.seen.get(folder, {}).keys()
+        real, known = names_in(folder), self.state.seen.get(folder, {}).keys()
         is_large = len(real) > MOST_NAMES and folder in self.layout.folders
         for name in sorted((names_in(self._base + folder) | real | known) - _NOT_SHARED):
             try:
@@ -120,7 +120,7 @@ class Sync:
                     self._failures.append(f"{path} was not written ({error.strerror}); see {copy}")
 
     def _compare(self, path: str, is_crowded: bool) -> None:
-        copy, seen = self._base + path, self.memory.of(path)
+        copy, seen = self._base + path, self.state.of(path)
         ours, theirs = status_of(copy), status_of(path)
         if ours and S_ISDIR(ours.st_mode):
             self._compare_own_folder(path, ours, theirs, seen)
@@ -131,14 +131,14 @@ class Sync:
         elif S_ISLNK(ours.st_mode) and target_of(copy) == POINTER + path:
             if theirs is None:
                 os.unlink(copy)
-            self.memory.record(path, theirs and Seen("pointer", version_of(ours)))
+            self.state.record(path, theirs and Seen("pointer", version_of(ours)))
         elif theirs and (os.path.samestat(ours, theirs) or self._is_same_link(path, ours)):
-            self.memory.record(path, Seen("file", version_of(ours), version_of(theirs)))
+            self.state.record(path, Seen("file", version_of(ours), version_of(theirs)))
         elif not (seen and self._real.is_as_seen(ours, seen, seen.ours, path)):
-            self._real.bring_home(path, ours, theirs, seen)
+            self._real.write_back(path, ours, theirs, seen)
         elif theirs is None:
             os.unlink(copy)
-            self.memory.record(path, None)
+            self.state.record(path, None)
         elif version_of(theirs) != seen.theirs:
             self._link_in(path, theirs, replace=True)
 
@@ -146,14 +146,14 @@ class Sync:
         self, path: str, theirs: Status | None, seen: Seen | None, is_crowded: bool
     ) -> None:
         if theirs is None:
-            self.memory.record(path, None)
+            self.state.record(path, None)
         elif seen is None:
             if not self._is_hidden(path, theirs):
                 self._link_in(path, theirs, is_crowded=is_crowded)
         else:
             if seen.kind == "file":  # From now on, any change saves it.
                 is_as_seen = self._real.is_as_seen(theirs, seen, seen.theirs, self._base + path)
-                self.memory.record(
+                self.state.record(
                     path, Seen("file", None, version_of(theirs) if is_as_seen else None)
                 )
             self._removed.setdefault(path, time.monotonic())
@@ -166,13 +166,13 @@ class Sync:
             self._real.remove(path)
             theirs = status_of(path)
         # For a folder, `theirs` is only whether the real one was ever there.
-        was_there = (0, 0, 0) if theirs or (was_folder and self.memory.had_folder(path)) else None
+        was_there = (0, 0, 0) if theirs or (was_folder and self.state.had_folder(path)) else None
         if theirs is None and path not in self.layout.folders:
             if was_folder:
                 self._emptied.append(path)
             else:
                 os.makedirs(path, ours.st_mode & 0o7777 | 0o700, exist_ok=True)
-        self.memory.record(path, Seen("folder", None, was_there))
+        self.state.record(path, Seen("folder", None, was_there))
 
     def _link_in(
         self, path: str, theirs: Status, *, replace: bool = False, is_crowded: bool = False
@@ -189,31 +189,31 @@ class Sync:
             try:
                 os.link(path, copy)
             except OSError:  # It is someone else's, or on another file system.
-                return self.memory.record(path, point(self._base, path, replace))
+                return self.state.record(path, point(self._base, path, replace))
         else:
-            return self.memory.record(path, point(self._base, path, replace))
+            return self.state.record(path, point(self._base, path, replace))
         ours = version_of(os.lstat(copy)) if S_ISLNK(theirs.st_mode) else version_of(theirs)
         if replace:
             os.replace(copy, self._base + path)
-        return self.memory.record(path, Seen("file", ours, version_of(theirs)))
+        return self.state.record(path, Seen("file", ours, version_of(theirs)))
 
     def _has_room(self, folder: str, theirs: Status) -> bool:
         """A tree is mirrored whole or not at all, so that no `tar` of it is half links."""
         if self._is_late or not is_mirrored(folder, theirs, self._base):
             return False
-        if (parent := self.memory.of(os.path.dirname(folder))) and parent.ours:
+        if (parent := self.state.of(os.path.dirname(folder))) and parent.ours:
             return True
-        most = min(MOST_NAMES, _MOST_NAMES_IN_ALL - self.memory.mirrored_names)
+        most = min(MOST_NAMES, _MOST_NAMES_IN_ALL - self.state.mirrored_names)
         if (count := count_names(folder, most)) <= most:
-            self.memory.mirrored_names += count
+            self.state.mirrored_names += count
         return count <= most
 
     def _mirror(self, folder: str, theirs: Status) -> None:
         os.mkdir(self._base + folder, theirs.st_mode & 0o7777)
         # Having a version says that all in it has been counted.
-        self.memory.record(folder, Seen("folder", version_of(theirs)))
+        self.state.record(folder, Seen("folder", version_of(theirs)))
         self._compare_folder(folder)
-        self.memory.record(folder, Seen("folder"))
+        self.state.record(folder, Seen("folder"))
 
     def _is_private_journal(self, path: str, ours: Status | None) -> bool:
         """SQLite plays back any journal that it finds, even a stale one or another database's."""
@@ -231,7 +231,7 @@ class Sync:
         """Programs and packages that were added beside frozen code could override it."""
         layout, folder = self.layout, os.path.dirname(path)
         if path in layout.frozen:
-            return path not in self.memory.thawed
+            return path not in self.state.thawed
         if folder not in layout.folders or not layout.covers(folder):
             return False
         is_package = S_ISDIR(theirs.st_mode) and os.path.exists(f"{path}/__init__.py")
@@ -242,7 +242,7 @@ class Sync:
         return is_code and theirs.st_mtime_ns > layout.stored_ns and not is_awaited
 
     def _is_frozen(self, path: str, ours: Status) -> bool:
-        return self.layout.frozen.get(path) == version_of(ours) and path not in self.memory.thawed
+        return self.layout.frozen.get(path) == version_of(ours) and path not in self.state.thawed
 
     def _is_same_link(self, path: str, ours: Status) -> bool:
         if not S_ISLNK(ours.st_mode):

@@ -71,7 +71,7 @@ def move(direction: Direction, pids: Sequence[int], size_bytes: int) -> Failure 
         start_new_session=True,
     )
     try:
-        # Its status may go to whoever reaps this process's children, so its words are what counts.
+        # Its status may go to whoever reaps this process's children, so only its output counts.
         answer = json.loads(child.communicate(timeout=timeout_s)[0])
     except subprocess.TimeoutExpired:
         child.kill()

@@ -1,4 +1,4 @@
-"""An attempt's folder, which tells its whole story to a daemon that was not there.
+"""An attempt's folder, from which any later daemon can tell the attempt's state.
 
 With an exit record, it has ended. With its lock taken, it has a supervisor. With a claim and
 neither of those, it was lost. With nothing, it has not started.

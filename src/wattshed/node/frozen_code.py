@@ -1,4 +1,4 @@
-"""A supervisor's side of frozen code: the process that keeps a job's copy.
+"""A supervisor's side of frozen code: the syncer, a process that keeps a job's copy up to date.
 
 It has the owner's rights alone, and is not among the job's processes.
 """
@@ -29,7 +29,7 @@ from wattshed.model.text import as_path, printable
 from wattshed.node.folder import AttemptFolder
 from wattshed.node.messages import CodeOrder, Order, StartError
 
-# A first look that takes longer is left to the keeper, where it cannot hold up a cancel.
+# A first look that takes longer is left to the syncer, where it cannot hold up a cancel.
 _LOOK_S = 1.0
 _SYNC_S, _MOST_OF_A_CORE = 0.5, 0.1
 _RECOVERY_S = 60.0
@@ -42,23 +42,23 @@ class FrozenCode:
     def __init__(self, folder: AttemptFolder, order: Order, user: Identity | None) -> None:
         self.is_copied = False
         self._folder, self._user = folder, user
-        self._keeper: socket.socket | None = None
+        self._syncer: socket.socket | None = None
         if order.code and not _is_unchanged(order.code, user):
-            self._keeper = _fork(partial(_keep, folder, order, order.code, user))
+            self._syncer = _fork(partial(_sync_copy, folder, order, order.code, user))
 
     @property
-    def has_keeper(self) -> bool:
-        return self._keeper is not None
+    def has_syncer(self) -> bool:
+        return self._syncer is not None
 
     def redirect(
         self, order: Order, environment: dict[bytes, bytes]
     ) -> tuple[Order, dict[bytes, bytes]]:
         """What to run: the same as ordered, or the same from a copy."""
-        if self._keeper is None:
+        if self._syncer is None:
             return order, environment
         words = as_path(order.directory), list(map(as_path, order.command))
         variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-        match _ask(self._keeper, [*words, variables]):
+        match _ask(self._syncer, [*words, variables]):
             case [str(directory), list(command), dict(variables), bool(is_copied)]:
                 self.is_copied = is_copied
                 return (
@@ -75,7 +75,7 @@ class FrozenCode:
 
     def finish(self) -> tuple[str, ...]:
         """Once the job's processes are gone. Returns what its owner should know."""
-        notes = _ask(self._keeper, "finish") if self._keeper else []
+        notes = _ask(self._syncer, "finish") if self._syncer else []
         return _finish_alone(self._folder, self._user) if notes is None else _texts(notes)
 
 
@@ -90,19 +90,19 @@ def finish_lost_copy(folder: AttemptFolder) -> tuple[str, ...]:
 def _finish_alone(
     folder: AttemptFolder, user: Identity | None, timeout_s: float | None = None
 ) -> tuple[str, ...]:
-    """Bring home what a job wrote in a copy whose keeper has died."""
+    """Write back what a job wrote in a copy whose syncer has died."""
 
     def recover(supervisor: socket.socket) -> None:
         if user:
             become(user)
-        _hear(supervisor)
-        _say(supervisor, SharedCopy(folder.copy_ticket).leave())
+        _receive(supervisor)
+        _send(supervisor, SharedCopy(folder.copy_ticket).leave())
 
     if not os.path.lexists(folder.copy_ticket):
         return ()
-    with _fork(recover) as keeper:
-        keeper.settimeout(timeout_s)
-        return _texts(_ask(keeper, "finish"))
+    with _fork(recover) as syncer:
+        syncer.settimeout(timeout_s)
+        return _texts(_ask(syncer, "finish"))
 
 
 def _is_unchanged(code: CodeOrder, user: Identity | None) -> bool:
@@ -112,18 +112,18 @@ def _is_unchanged(code: CodeOrder, user: Identity | None) -> bool:
 
     try:
         return in_thread(look).result(_LOOK_S)
-    except Exception:  # The keeper looks again, and says what is wrong.
+    except Exception:  # The syncer looks again, and says what is wrong.
         return False
 
 
-def _keep(
+def _sync_copy(
     folder: AttemptFolder,
     order: Order,
     code: CodeOrder,
     user: Identity | None,
     supervisor: socket.socket,
 ) -> None:
-    if not isinstance(ordered := _hear(supervisor), list):  # It has ended before its start.
+    if not isinstance(ordered := _receive(supervisor), list):  # It has ended before its start.
         return None
     launch, share = Launch(*ordered), None
     try:
@@ -136,15 +136,15 @@ def _keep(
                 share = SharedCopy(folder.copy_ticket, code.job)
                 launch = share.join(archive, changes, launch, as_path(code.copy))
     except (OSError, ValueError) as error:
-        return _say(supervisor, getattr(error, "strerror", None) or str(error))
-    _say(supervisor, [launch.directory, launch.command, launch.environment, bool(share)])
+        return _send(supervisor, getattr(error, "strerror", None) or str(error))
+    _send(supervisor, [launch.directory, launch.command, launch.environment, bool(share)])
     pause_s = _SYNC_S
     while share and not select.select([supervisor], [], [], pause_s)[0]:
         began_s = time.process_time()
         share.step()
         pause_s = max(_SYNC_S, (time.process_time() - began_s) / _MOST_OF_A_CORE)
-    _hear(supervisor)  # If it has died, this ends us, and whoever recovers its attempt goes on.
-    return _say(supervisor, (share.leave() if share else []) + changes.notes)
+    _receive(supervisor)  # If it has died, this ends us, and whoever recovers its attempt goes on.
+    return _send(supervisor, (share.leave() if share else []) + changes.notes)
 
 
 def _fork(work: Callable[[socket.socket], None]) -> socket.socket:
@@ -163,21 +163,21 @@ def _fork(work: Callable[[socket.socket], None]) -> socket.socket:
     return ours
 
 
-def _ask(keeper: socket.socket, question: object) -> object:
+def _ask(syncer: socket.socket, question: object) -> object:
     """None if it has died. The job's owner can kill it."""
     try:
-        _say(keeper, question)
-        return _hear(keeper)
+        _send(syncer, question)
+        return _receive(syncer)
     except (OSError, EOFError, ValueError):
         return None
 
 
-def _say(other: socket.socket, value: object) -> None:
+def _send(other: socket.socket, value: object) -> None:
     """The standard library's JSON carries paths that are not UTF-8."""
     send_message(other, json.dumps(value).encode())
 
 
-def _hear(other: socket.socket) -> Any:
+def _receive(other: socket.socket) -> Any:
     return json.loads(receive_message(other, other.gettimeout()))
 
 

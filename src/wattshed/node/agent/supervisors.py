@@ -58,7 +58,7 @@ class Launcher:
         return ours
 
     async def check(self, thoroughly: bool = False) -> None:
-        """Bring `fault` up to date. That starts a Python, so it takes a reason for doubt."""
+        """Bring `fault` up to date. That starts a Python, so it is done only on suspicion."""
         if thoroughly or self.fault or not all(map(os.path.exists, (sys.executable, __file__))):
             if self._checking is None or self._checking.done():
                 self._checking = asyncio.ensure_future(asyncio.to_thread(_launch_fault))

@@ -6,7 +6,7 @@ loop         its event loop
 connections  the agent's and a shell's, and restarting a daemon for a job that waits to be resumed
 stopping     why it is stopped, its time limits and grace, and signals
 command      starting the job's command
-launchers    mending the tools that a job calls, through launcher_site/ and wrappers/
+launchers    adapting the tools that a job calls, through launcher_site/ and wrappers/
 output       the job's terminal, which feeds log/ and progress/
 streams      pipes in its place, for --error
 leftovers    whether what the command left behind is still at work

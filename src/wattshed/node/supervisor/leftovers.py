@@ -160,7 +160,10 @@ class Leftovers:
             each.process, each.command = process, command or each.command
             self._alive[key] = each
             if key not in earlier and self._looks and not each.is_helper:
-                each.counts, self._active_at_s = (0.0, 0.0, 0, 0), now_s  # All of it is news.
+                each.counts, self._active_at_s = (
+                    (0.0, 0.0, 0, 0),
+                    now_s,
+                )  # Count all that it has used.
         by_pid = {each.process.pid: each for each in self._alive.values()}
         for each in self._alive.values():
             if _PAUSE.fullmatch(each.command) and (script := by_pid.get(each.process.parent)):

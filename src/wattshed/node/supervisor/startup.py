@@ -85,7 +85,7 @@ def _run(
     held.callback(sockets.hang_up, listener)
     os.makedirs(folder.own, mode=0o700, exist_ok=True)
     if user:
-        _let_in(user, folder, order)
+        _give_files_to(user, folder, order)
     folder.write_claim(claim)
     supervisor = Supervisor(folder, order, claim, user)
     held.callback(supervisor.connections.hang_up)
@@ -109,7 +109,7 @@ def _git_state(
         return None
 
 
-def _let_in(user: Identity, folder: AttemptFolder, order: Order) -> None:
+def _give_files_to(user: Identity, folder: AttemptFolder, order: Order) -> None:
     """Each of these names lies in a folder of root's, so the user cannot have made it a link."""
     theirs = [os.fsencode(folder.own), *([os.fsencode(folder.socket)] if order.interactive else [])]
     theirs.append(unpack(order.log_folder))

@@ -131,7 +131,7 @@ class Supervisor:
         self._enclosure.remove()
         # A job is not done until what it wrote in a copy is in the real folder, and its log whole.
         try:
-            if self._code.has_keeper:
+            if self._code.has_syncer:
                 outcome = replace(outcome, code_notes=self._call(self._code.finish))
             if output:
                 with suppress(OSError):
@@ -141,7 +141,7 @@ class Supervisor:
         return ExitRecord(outcome, self._memory.add_peak(usage), progress)
 
     def _start(self, environment: dict[bytes, bytes], output: Output) -> None:
-        may_copy = self._code.has_keeper
+        may_copy = self._code.has_syncer
         environment = self._call(with_tool_folders, self._order, environment, self._user, may_copy)
         order, environment = self._call(self._code.redirect, self._order, environment)
         if self._code.is_copied:

@@ -47,7 +47,7 @@ class Counter:
         return self._spent_s * (1 + left / self._risen) if self._risen else 0.0
 
     def update(self, count: float, at_s: float) -> bool:
-        """Take a new count, and say whether it was news.
+        """Take a new count, and say whether it was accepted.
 
         A small step back is a slower rank printing, or a return to a checkpoint. It is waited out.
         """

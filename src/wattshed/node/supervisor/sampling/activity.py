@@ -15,7 +15,7 @@ from wattshed.model.measurements.sample import Activity, Progress
 _BUSY_CPU, _BURST_S = 0.05, 0.5
 # Reading or writing this much counts as a second of CPU time.
 _BYTES_PER_CPU_S = 10e6
-# A GPU that is this busy shows life when its load, or its memory's, moves by this much.
+# A GPU that is this busy counts as changing when its load, or its memory's, moves by this much.
 _AT_WORK, _SWING = 0.1, 0.025
 # What these start is their daemon's child.
 _CONTAINER_CLIENTS = b"docker\n", b"docker-compose\n", b"nerdctl\n"

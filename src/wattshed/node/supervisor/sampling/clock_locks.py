@@ -15,7 +15,7 @@ _DOUBT = "its {} {}, so someone may have locked it."
 
 
 class LockWatch:
-    """One card, over one attempt. `trusted` is the owner's word that they lock no clock."""
+    """One card, over one attempt. `trusted` says that the owner locks no clock."""
 
     def __init__(self, trusted: bool, name: str = "clock") -> None:
         self._trusted, self._name = trusted, name
