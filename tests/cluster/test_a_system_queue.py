@@ -55,6 +55,14 @@ def test_slurms_commands_show_and_allow_no_more_than_ours(host):
     assert "may not write" in sh("bob", "sbatch -o /etc/x --wrap true", status=1).stderr
 
 
+def test_a_jobs_containers_are_killed_with_its_owners_rights(host):
+    docker = host.path("/mnt/docker")
+    docker.write_text('#!/bin/sh\necho "$(id -un) $1" >> /mnt/calls; echo 4f2a\n')
+    docker.chmod(0o755)
+    raw(host, "ada", {"PATH": "/mnt:/usr/bin:/bin"}, command=["docker", "run", "image"])
+    assert host.path("/mnt/calls").read_text().splitlines() == ["ada run", "ada ps", "ada kill"]
+
+
 def raw(host, user, environment=None, **spec):
     words = json.dumps(spec), json.dumps(environment or {})
     return host.finish(int(host.call("python", "-c", RAW_SUBMIT, *words, user=user).stdout))
