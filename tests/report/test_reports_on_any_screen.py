@@ -15,6 +15,8 @@ from wattshed.simulation.page import simulation_page
 from wattshed.sweep.html_report import render_report
 
 LONG = "pretrain_a_transformer_with_a_very_long_name_and_no_spaces.py[lr=1e-4,seed=7]"
+EVERY_COLUMN = dict.fromkeys(("gained_s", "saved_j", "could_save_j", "idle_gpu_s", "idle_j"), 900.0)
+EVERY_COLUMN["shared_with"] = (1,)
 # What is too small, off the screen, cut off by its chart, or too faint.
 FAULTS = """(() => {
   document.querySelectorAll("details").forEach((each) => (each.open = true));
@@ -37,6 +39,8 @@ FAULTS = """(() => {
   }
   return faults;
 })()"""
+A_TABLE_SCROLLS = """[...document.querySelectorAll(".table")].some(
+  (each) => each.scrollWidth > each.clientWidth + 1)"""
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +48,7 @@ def pages(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pages")
     past = history(
         replace(entry(1, 0, 5, 2, group="sweep", deadline_s=T0 + 4 * HOUR), name=LONG),
-        entry(2, 5, 9, 1, group="sweep", user="ben"),
+        replace(entry(2, 5, 9, 1, group="sweep", user="ben"), **EVERY_COLUMN),
     )
     (folder / "report.html").write_text(history_page(past, "job", COST))
     curve = {250: (100, 1000), 200: (103, 830), 150: (130, 800)}
@@ -84,6 +88,7 @@ def test_all_text_is_readable_and_on_the_screen(name, charts, pages):
             tab.look(width, scheme=scheme)
             assert tab.run(FAULTS) == [], (width, scheme)
             assert len(shown(tab, "figure > svg")) == charts
+            assert not tab.run(A_TABLE_SCROLLS), width
 
 
 def test_a_long_name_keeps_its_end_and_each_figure_its_heading_on_a_phone(pages):

@@ -102,6 +102,7 @@ def test_odd_values_stay_text_and_a_pruned_jobs_panel_says_so(queue, start_web, 
     tab.open(start_web(queue).url + "#group=1-2")
     tab.until("#details", "u202eab")
     assert tab.texts("#details td.value") == ["\\u202eab", ""]
+    assert tab.run("getComputedStyle(document.querySelector('td.value')).whiteSpace") == "nowrap"
     queue.run("prune", "--older-than", "0s")
     tab.until("#details", "There is no job")
 
@@ -148,9 +149,13 @@ def reading_panels(tab, queue, ids):
         f"Behind{ids['trainer']}",
         "Should start",
         "% chance",
+        f"In its way{ids['trainer']}it is not --restartable",
         "Not open to it",
     ):
         tab.until("#details", words)
+    tab.run(f"location.hash = 'job={ids['held']}'")
+    tab.until("#details", "unknown: it is held")
+    assert "at risk: at least" in queue.run("explain", ids["held"]).stdout
 
 
 def following_a_log(tab, queue, ids):

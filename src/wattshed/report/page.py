@@ -44,6 +44,7 @@ svg text { pointer-events: none; }
 td.right { white-space: nowrap; }
 td.long { overflow-wrap: anywhere; min-width: 6rem; }
 :target { background: var(--panel); outline: 2px solid var(--accent); scroll-margin-top: 30vh; }
+@media (min-width: 821px) { .dense th, .dense td { font-size: .8rem; padding-inline: .3rem; } }
 @media (max-width: 820px) {
   body { padding: 1.25rem .75rem 3rem; }
   figure .wide, .cards thead, .cards td:empty { display: none; }
@@ -61,6 +62,7 @@ td.long { overflow-wrap: anywhere; min-width: 6rem; }
 _LONG_CELL = 20  # Characters, past which it may break anywhere.
 # Past so many columns, or characters of figures in a row, a phone shows each row as a card.
 _MOST_COLUMNS, _WIDEST_FIGURES = 4, 28
+_MOST_ROOMY_COLUMNS = 11  # Past that, smaller type and less padding keep the last on the page.
 
 
 class Html(str):
@@ -144,4 +146,5 @@ def table(
     foot = [element("tfoot", lines.pop())] if total else []
     head = element("tr", *(element("th", name, css="right" * (name in right)) for name in header))
     whole = element("table", element("thead", head), element("tbody", *lines), *foot)
-    return element("div", whole, css="table cards" if is_wide else "table")
+    css = "table" + " cards" * is_wide + " dense" * (len(header) > _MOST_ROOMY_COLUMNS)
+    return element("div", whole, css=css)

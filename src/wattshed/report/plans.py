@@ -8,7 +8,7 @@ from wattshed.model.machines.type_names import short_type
 from wattshed.model.text import counted, shorten
 from wattshed.model.units import format_duration, format_energy, format_power
 from wattshed.model.views import Explanation, JobView, PlanView, SlotView
-from wattshed.report.jobs.details import format_chance, format_end
+from wattshed.report.jobs.details import deadline_remark, format_end
 from wattshed.report.jobs.phrases import (
     BASES,
     format_devices,
@@ -52,18 +52,22 @@ def timeline(plan: PlanView, width: int) -> str:
 
 def explanation(explained: Explanation, now_s: float) -> str:
     job, slot = explained["job"], explained["slot"]
-    behind = ", ".join(map(str, explained["behind"][-10:]))
+    ahead = explained["behind"]
+    which = f"{counted(len(ahead), 'job')}, last" if ahead[10:] else "job"
     place, basis = slot or job, BASES.get(job["estimate_source"] or "", _NO_ESTIMATE)
     fields = [
         ("job", f"{job['id']}  {job['name']}"),
         ("state", format_state(job)),
-        ("behind", behind and f"job {behind}"),
+        ("behind", ahead and f"{which} {', '.join(map(str, ahead[-10:]))}"),
         ("devices", place["devices"] and _place(place)),
         ("sharing", format_sharing(job)),
         ("why there", explained["why"]),
         ("should start", slot and format_when(slot["start"], now_s, "unknown")),
         ("should end", None if job["ended_at"] else format_end(job, names_basis=False)),
-        ("deadline", job["deadline"] and format_when(job["deadline"], now_s) + format_chance(job)),
+        (
+            "deadline",
+            job["deadline"] and format_when(job["deadline"], now_s) + deadline_remark(job),
+        ),
         ("estimate", None if job["ended_at"] else basis),
     ]
     parts = [render_fields(fields)]
@@ -71,11 +75,7 @@ def explanation(explained: Explanation, now_s: float) -> str:
     if timed and not job["ended_at"]:
         heading = "Its choices" if slot else "What it would take from now on an idle device"
         parts.append(f"{heading} (estimated):\n{_choices(explained['alternatives'], now_s)}")
-    if explained["in_the_way"]:
-        ids_by_why = defaultdict(list)
-        for each in explained["in_the_way"]:
-            ids_by_why[each["why"]].append(str(each["job"]))
-        rows = [(_some(ids), why) for why, ids in ids_by_why.items()]
+    if rows := [(_some(ids), why) for why, ids in obstacles(explained).items()]:
         parts.append(render_table(("IN ITS WAY", "WHY"), rows))
     if explained["refused"]:
         rows = [(format_devices(each), each["why"]) for each in explained["refused"]]
@@ -83,8 +83,16 @@ def explanation(explained: Explanation, now_s: float) -> str:
     return "\n\n".join(parts)
 
 
-def _some(ids: Sequence[str]) -> str:
-    return f"job {', '.join(ids[:4])}" + (f" and {len(ids) - 4} more" if ids[4:] else "")
+def obstacles(explained: Explanation) -> dict[str, list[int]]:
+    """The jobs that are in its way, by why they stay."""
+    ids_by_why = defaultdict(list)
+    for each in explained["in_the_way"]:
+        ids_by_why[each["why"]].append(each["job"])
+    return ids_by_why
+
+
+def _some(ids: Sequence[int]) -> str:
+    return f"job {', '.join(map(str, ids[:4]))}" + (f" and {len(ids) - 4} more" if ids[4:] else "")
 
 
 def _lanes(name: str, slots: Sequence[SlotView]) -> list[tuple[str, list[SlotView]]]:

@@ -13,6 +13,7 @@ from wattshed.report.board import WAITING, waste_of
 from wattshed.report.cache import Cached
 from wattshed.report.jobs import results
 from wattshed.report.jobs.phrases import BASES, format_devices, format_labels, job_note
+from wattshed.report.plans import obstacles
 
 # What the page offers in place of the ten states.
 KINDS = {
@@ -66,6 +67,7 @@ class Jobs:
             "basis": BASES.get(job["estimate_source"] or ""),
             "alternatives": [{**s, "place": format_devices(s)} for s in explained["alternatives"]],
             "refused": [{**each, "place": format_devices(each)} for each in explained["refused"]],
+            "in_the_way": list(obstacles(explained).items()),
             "grid": rows[0]["grid"],
             "metrics": _printed(rows[0]["metrics"]),
             "curves": self._ask("trace", jobs=[str(id)]),

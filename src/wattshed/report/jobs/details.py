@@ -47,10 +47,6 @@ def job_details(job: views.JobDetail) -> str:
     attempts = job["attempts"]
     last = attempts[-1] if attempts else None
     peak_bytes = last["peak_gpu_memory_bytes"] if last else None
-    verdict = (
-        f" ({deadline_verdict(job)})" if job["deadline_met"] is not None or job["late_s"] else ""
-    )
-    verdict += format_chance(job)
     fields = [
         ("job", f"{job['id']}  {job['name']}"),
         ("group", job["group"]),
@@ -73,7 +69,7 @@ def job_details(job: views.JobDetail) -> str:
         ("GPU use", _use(job)),
         ("ended", format_full(job["ended_at"])),
         ("should end", None if job["ended_at"] else format_end(job)),
-        ("deadline", job["deadline"] and f"{format_full(job['deadline'])}{verdict}"),
+        ("deadline", job["deadline"] and f"{format_full(job['deadline'])}{deadline_remark(job)}"),
         ("run time", job["seconds"] and format_duration(job["seconds"])),
         ("suspended", last and last["suspensions"] and counted(last["suspensions"], "time")),
         ("not suspended", last and last["suspend_fault"]),
@@ -122,11 +118,14 @@ def _progress(job: views.JobDetail) -> str:
     return f"{format_progress(job, 'unknown')} ({counted_by})"
 
 
-def format_chance(job: views.JobView) -> str:
-    """To follow the deadline."""
-    if job["deadline_met"] is not None or job["deadline_chance"] is None:
-        return ""
-    return f"; about {min(max(job['deadline_chance'], 0.01), 0.99):.0%} likely to be met"
+def deadline_remark(job: views.JobView) -> str:
+    """To follow the deadline: whether it was met or is at risk, and how likely it is to be met."""
+    if job["deadline_met"] is not None:
+        return f" ({deadline_verdict(job)})"
+    remark = f" ({deadline_verdict(job)})" if job["late_s"] else ""
+    if job["deadline_chance"] is not None:
+        remark += f"; about {min(max(job['deadline_chance'], 0.01), 0.99):.0%} likely to be met"
+    return remark
 
 
 def format_end(job: views.JobDetail, names_basis: bool = True) -> str:

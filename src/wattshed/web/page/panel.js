@@ -1,15 +1,19 @@
 // The panel: all about one job, or a group's results.
 
+// A grid's value such as 1e-3 must not break at its minus.
+const LONGEST_UNBROKEN = 16;
+
 const panelHeading = (title) => [h("h2", title), chooser("plain", "panel", "", { title: "Close (Esc)" }, "Close")];
 
 function jobPanelView(panel, nowS, pixels) {
-  const { job, alternatives, refused } = panel;
+  const { job, alternatives, refused, in_the_way: obstacles } = panel;
   const isTimed = !job.ended_at && alternatives.some((each) => (panel.slot ? each.start : each.end));
   return [
     factsView(whenAndWhy(panel, nowS)),
     curvesView(panel, pixels),
     isTimed && [h("h3", panel.slot ? "Its choices (estimated)" : "What it would take from now on an idle device (estimated)"),
       tableView(CHOICE_COLUMNS, alternatives, nowS)],
+    obstacles.length > 0 && [h("h3", "In its way"), factsView(obstacles.map(([why, ids]) => [jobLinks(ids), why]))],
     !job.ended_at && refused.length > 0 && [h("h3", "Not open to it"), factsView(refused.map((each) => [each.place, each.why]))],
     h("h3", "As submitted"),
     factsView([
@@ -25,6 +29,9 @@ function jobPanelView(panel, nowS, pixels) {
 
 const factsView = (facts) => h("dl.facts", facts.map(([label, value]) => (value ? [h("dt", label), h("dd", value)] : null)));
 
+const jobLinks = (ids) => [ids.length > 10 && `${counted(ids.length, "job")}, last `,
+  ids.slice(-10).map((id) => h("span.tally", jobLink(id, "")))];
+
 function pairs(values) {
   const entries = Object.entries(values);
   return entries.length > 0 && entries.map(([name, value]) => h("span.tally", h("span.faint", name), ` ${value}`));
@@ -34,13 +41,14 @@ function whenAndWhy({ job, slot, behind, basis, place, why, metrics }, nowS) {
   const at = (iso) => near(seconds(iso), nowS);
   const range = job.eta_range && `${job.eta_range.map(at).join(" to ")}, 9 times in 10`;
   const grounds = [range, basis && `from ${basis}`].filter(Boolean).join(", ");
-  const unknown = basis || job.service ? "unknown" : "unknown: give --expect, or let a job like it run first";
+  const cause = !slot && ["queued", "held"].includes(job.state) ? "it is held, blocked or too far back to place"
+    : !basis && "give --expect, or let a job like it run first";
+  const unknown = cause && !job.service ? `unknown: ${cause}` : "unknown";
   const isRunning = STARTED.includes(job.state);
   return [
     ["State", [stateOf(job), isRunning && done(job) && `, ${done(job)} done`, job.reason && `: ${job.reason}`]],
     ...job.warnings.map((each) => ["Warning", h("span.warn", each.text)]),
-    ["Behind", behind.length > 0 && [behind.length > 10 && `${counted(behind.length, "job")}, last `,
-      behind.slice(-10).map((id) => h("span.tally", jobLink(id, "")))]],
+    ["Behind", behind.length > 0 && jobLinks(behind)],
     ["Should start", slot && (at(slot.start) || "unknown")],
     job.ended_at ? ["Ended", at(job.ended_at)]
       : ["Should end", job.eta ? [at(job.eta), grounds && h("span.faint", ` (${grounds})`)] : unknown],
@@ -105,7 +113,8 @@ function resultsView(results, sort) {
   const columns = [
     ["Job", results.is_named ? "name" : "bare", (row) => jobLink(row.id, results.is_named ? row.name : "")],
     ["State", "bare", stateOf],
-    ...results.keys.map((name) => [sorter(name), "value", (row) => own(row.grid, name)]),
+    ...results.keys.map((name) => [sorter(name), rows.some((row) => own(row.grid, name).length > LONGEST_UNBROKEN) ? "value.long" : "value",
+      (row) => own(row.grid, name)]),
     ...results.names.map((name) => [sorter(name), "right", (row) => own(row.metrics, name)]),
     [sorter("seconds", "Time"), "right", (row) => row.seconds !== null && duration(row.seconds)],
     [sorter("energy_j", "Energy"), "right", energyOf],
