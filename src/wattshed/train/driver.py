@@ -1,19 +1,21 @@
 """What `Trainer` and `Sweep` offer alike."""
 
 from contextlib import ExitStack
-from typing import Self
+from typing import Generic, Self
 
 import torch
 
 from wattshed.model.errors import BadInputError
 from wattshed.train.checkpoints.checkpointer import Checkpointer
 from wattshed.train.display import Display
+from wattshed.train.position import RunT
 from wattshed.train.transport import Transport
 
 
-class Driver:
+class Driver(Generic[RunT]):
     _reports_to_queue = True
-    _checkpointer: Checkpointer  # Set once there is a run.
+    _run: RunT  # A subclass sets these two.
+    _checkpointer: Checkpointer[RunT]
 
     def __init__(self, transport: Transport, *, quiet: bool) -> None:
         leads = transport.rank == 0
@@ -24,7 +26,7 @@ class Driver:
 
     def __enter__(self) -> Self:
         """Around your own loop: a checkpoint on SIGTERM and at the end, and unequal ranks."""
-        self._checkpointer.run.begin()
+        self._run.begin()
         self._own_loop.enter_context(self._checkpointer.listening())
         return self
 
@@ -47,6 +49,11 @@ class Driver:
     def notes(self) -> list[str]:
         """What has been decided, and why."""
         return list(self._display.notes)
+
+    @property
+    def batches(self) -> int:
+        """How many it has trained on, those before a resumption included."""
+        return self._run.position.batches
 
     @property
     def rank(self) -> int:

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
+from typing import Generic
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from wattshed.train.display import Display
 from wattshed.train.feed import BatchFeed
 from wattshed.train.learners import central
 from wattshed.train.options import Evaluate, check_count, check_positive
+from wattshed.train.position import RunT
 from wattshed.train.randomness import side_streams
 from wattshed.train.run import TrainingRun
 
@@ -47,10 +49,10 @@ class FitOptions:
 
     epochs: int
     evaluate: Evaluate | None
-    evaluate_every: int | None
-    target: float | None
     lower_is_better: bool
     time_limit_s: float | None
+    evaluate_every: int | None = None
+    target: float | None = None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
@@ -71,14 +73,19 @@ class FitOptions:
         return score <= self.target if self.lower_is_better else score >= self.target
 
 
-class Fit(ABC):
+class Fit(ABC, Generic[RunT]):
     """The epochs of a trainer or a sweep."""
 
     def __init__(
-        self, checkpointer: Checkpointer, display: Display, feed: BatchFeed, options: FitOptions
+        self,
+        checkpointer: Checkpointer[RunT],
+        display: Display,
+        feed: BatchFeed,
+        options: FitOptions,
     ) -> None:
         self._checkpointer = checkpointer
-        self._position = checkpointer.run.position
+        self._run = checkpointer.run
+        self._position = self._run.position
         self._display = display
         self._feed = feed
         self._options = options
@@ -88,7 +95,8 @@ class Fit(ABC):
 
     def run(self, call: int) -> None:
         """Train as the script's `call`-th fit, unless a checkpoint shows that it is done."""
-        run, position = self._checkpointer.run, self._position
+        run, position = self._run, self._position
+        run.take_loaded_weights(call)
         if call > position.fit:
             if position.batches_in_epoch:
                 run.leave_epoch()
@@ -113,7 +121,7 @@ class Fit(ABC):
 
     def _epoch(self) -> bool:
         """Return whether it ran to its end."""
-        run, checkpointer, position = self._checkpointer.run, self._checkpointer, self._position
+        run, checkpointer, position = self._run, self._checkpointer, self._position
         self._before_epoch()
         done = position.batches_in_epoch, run.own_batches_in_epoch
         with closing(self._feed.epoch(position.epochs, *done)) as batches:
@@ -180,18 +188,7 @@ class Fit(ABC):
     def _who_trains(self) -> str: ...
 
 
-class TrainerFit(Fit):
-    def __init__(
-        self,
-        run: TrainingRun,
-        checkpointer: Checkpointer,
-        display: Display,
-        feed: BatchFeed,
-        options: FitOptions,
-    ) -> None:
-        super().__init__(checkpointer, display, feed, options)
-        self._run = run
-
+class TrainerFit(Fit[TrainingRun]):
     def result(self) -> FitResult:
         position = self._position
         return FitResult(

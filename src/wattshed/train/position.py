@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -65,8 +65,17 @@ class Run(ABC):
     def publish(self) -> None:
         """Bring the user's modules up to date. Every rank must call it."""
 
+    @abstractmethod
+    def take_loaded_weights(self, fit: int) -> None:
+        """Go on from the user's modules, if they have changed them. Every rank must call it.
+
+        A resumed script loads its weights again, and then the checkpoint's are the later ones.
+        """
+
     def begin(self) -> None:
         """Take up the random streams, only now so that the script's own set-up draws as before."""
+        if not self._has_begun:
+            self.take_loaded_weights(fit=0)
         if not self._has_begun and self.saved_streams is not None:
             set_streams(self.saved_streams, self.transport.device)
         self._has_begun = True
@@ -85,3 +94,6 @@ class Run(ABC):
         position.batches += all_batches
         position.batches_in_epoch += all_batches
         self.own_batches_in_epoch += own_batches
+
+
+RunT = TypeVar("RunT", bound=Run)

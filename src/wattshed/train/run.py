@@ -44,8 +44,6 @@ class TrainingRun(Run):
 
     def begin(self) -> None:
         transport, position = self.transport, self.position
-        if not self._has_begun:
-            self.take_loaded_weights(fit=0)
         # Ranks with one seed would all draw the same dropout masks.
         if not self._has_begun and self.saved_streams is None and transport.rank > 0:
             seed = derive_seed(position.seed, position.rounds, transport.rank)
@@ -53,10 +51,6 @@ class TrainingRun(Run):
         super().begin()
 
     def take_loaded_weights(self, fit: int) -> None:
-        """Go on from the user's module, if they have changed it. Every rank must call it.
-
-        A resumed script loads its weights again, and then the checkpoint's are the later ones.
-        """
         if not any(self.transport.exchange(self._checksum() != self._published_sum)):
             return
         if self.position.rounds and not self._has_begun and self.position.fit >= fit:
@@ -153,7 +147,7 @@ class TrainingRun(Run):
     def publish_alone(self) -> None:
         """The same with this rank's knowledge alone, so that one rank may look at the model."""
         if self.published_round != self.position.rounds:
-            rule, alone = self.team.rule, self.transport.alone()
+            rule, alone = self.team.rule, Transport(self.transport.device)
             weights = rule.latest() if self.transport.ranks == 1 else rule.central()
             self._publish(weights, central.mean_buffers(self.team.learners, alone))
 

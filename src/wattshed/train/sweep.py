@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
-from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, Literal
@@ -19,7 +18,6 @@ from wattshed.train.checkpoints.checkpointer import Checkpointer, Contents
 from wattshed.train.checkpoints.folder import SWEEP_FORMAT
 from wattshed.train.driver import Driver
 from wattshed.train.feed import BatchFeed
-from wattshed.train.fitting import FitOptions
 from wattshed.train.options import (
     MAX_LEARNERS,
     EngineName,
@@ -31,14 +29,14 @@ from wattshed.train.options import (
     check_count,
 )
 from wattshed.train.randomness import side_streams
-from wattshed.train.sweeps.fitting import Dropping, SweepFit, SweepResult, result_of
+from wattshed.train.sweeps.fitting import SweepFit, SweepOptions, SweepResult, result_of
 from wattshed.train.sweeps.run import SweepRun
 from wattshed.train.sweeps.state import capture, restore
 from wattshed.train.sweeps.trial import ModelFactory, Settings, Trial, check_takes_trial, describe
-from wattshed.train.transport import connect
+from wattshed.train.transport import Transport, connect
 
 
-class Sweep(Driver):
+class Sweep(Driver[SweepRun]):
     """Trains a model for each of `trials` on the same batches. Each ends as it would alone.
 
     Args:
@@ -101,10 +99,9 @@ class Sweep(Driver):
         for number, each in enumerate(settings):
             with located(f"trial {number}"):
                 built.append(Trial(number, each, model, options, transport))
-        run = SweepRun(built, options, transport, self._display.say, int(data_seed))
-        self._run: SweepRun = run
-        contents = Contents(SWEEP_FORMAT, partial(capture, run), partial(restore, run))
-        self._checkpointer = Checkpointer(run, contents, checkpoint)
+        self._run = SweepRun(built, options, transport, self._display.say, int(data_seed))
+        contents = Contents(SWEEP_FORMAT, capture, restore)
+        self._checkpointer = Checkpointer(self._run, contents, checkpoint)
 
     def fit(
         self,
@@ -128,21 +125,21 @@ class Sweep(Driver):
             keep: The share of trials that go on at each drop, rounded up.
             time_limit_s: Stop after this long.
         """
-        options = FitOptions(epochs, evaluate, None, None, lower_is_better, time_limit_s)
-        dropping, run = Dropping(drop_after, keep), self._run
+        options = SweepOptions(
+            epochs, evaluate, lower_is_better, time_limit_s, drop_after=drop_after, keep=keep
+        )
+        run = self._run
         self._transport.check_same(
             epochs=epochs, drop_after=sorted(drop_after), keep=keep, lower_is_better=lower_is_better
         )
-        run.take_loaded_weights(self._fits)
         run.reads_ahead = True
         if evaluate is not None:
             run.lower_is_better = bool(lower_is_better)
-        feed = BatchFeed(loader, self._transport.alone(), run.position.seed, sharded=False)
+        feed = BatchFeed(loader, Transport(self.device), run.position.seed, sharded=False)
         with closing(feed), side_streams(self.device):
             if self._transport.ranks > 1:
                 feed.check_same_on(self._transport)
-            fit = SweepFit(run, self._checkpointer, self._display, feed, options, dropping)
-            fit.run(self._fits)
+            SweepFit(self._checkpointer, self._display, feed, options).run(self._fits)
         self._fits += 1
         result = self.result
         for line in str(result).splitlines():
@@ -194,11 +191,6 @@ class Sweep(Driver):
         for cohort in self._run.cohorts:
             cohort.read_losses()
         return result_of(self._run)
-
-    @property
-    def batches(self) -> int:
-        """How many the sweep has been given, those before a resumption included."""
-        return self._run.position.batches
 
 
 def _checked(trials: Iterable[Settings]) -> list[Settings]:

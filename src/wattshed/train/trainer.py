@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -35,7 +34,7 @@ from wattshed.train.run import TrainingRun
 from wattshed.train.transport import connect
 
 
-class Trainer(Driver):
+class Trainer(Driver[TrainingRun]):
     """Trains `model` with several learners on each device, under `python` or `torchrun` alike.
 
     Args:
@@ -106,9 +105,9 @@ class Trainer(Driver):
         self._transport.check_same(
             learners=learners, rule=rule, period=period, checkpoint=checkpoint is None
         )
-        self._run = run = TrainingRun(model, options, self._transport, self._display.say)
-        contents = Contents(TRAINER_FORMAT, partial(capture, run), partial(restore, run))
-        self._checkpointer = Checkpointer(run, contents, checkpoint)
+        self._run = TrainingRun(model, options, self._transport, self._display.say)
+        contents = Contents(TRAINER_FORMAT, capture, restore)
+        self._checkpointer = Checkpointer(self._run, contents, checkpoint)
         if rule == "sma" and options.rounds_per_sync > 1 and options.mu > 0:
             self._display.say("Central momentum with a period above 1 can make training oscillate.")
 
@@ -138,7 +137,7 @@ class Trainer(Driver):
                 it does if the ranks' loaders differ in length or in their first batch.
         """
         options = FitOptions(
-            epochs, evaluate, evaluate_every, target, lower_is_better, time_limit_s
+            epochs, evaluate, lower_is_better, time_limit_s, evaluate_every, target
         )
         self._transport.check_same(
             epochs=epochs,
@@ -147,12 +146,11 @@ class Trainer(Driver):
             target=target,
             sharded=sharded,
         )
-        self._run.take_loaded_weights(self._fits)
         seed = self._run.position.seed
         with closing(BatchFeed(loader, self._transport, seed, sharded=sharded)) as feed:
             if feed.is_sharded and sharded is None:
                 self._display.say("The ranks' loaders differ, so each trains on all of its own.")
-            fit = TrainerFit(self._run, self._checkpointer, self._display, feed, options)
+            fit = TrainerFit(self._checkpointer, self._display, feed, options)
             fit.run(self._fits)
         self._fits += 1
         return fit.result()
@@ -215,11 +213,6 @@ class Trainer(Driver):
         """The engine in use. It is chosen in the first full round."""
         engine = self._run.team.engine
         return None if engine is None else engine.name
-
-    @property
-    def batches(self) -> int:
-        """How many all learners have trained on, those before a resumption included."""
-        return self._run.position.batches
 
     @property
     def rounds(self) -> int:

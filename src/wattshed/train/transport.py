@@ -55,10 +55,6 @@ class Transport:
         """Do `work` on the first rank alone. Every rank gets its result, or its error."""
         return work()
 
-    def alone(self) -> "Transport":
-        """This rank's device, as if there were no other."""
-        return Transport(self.device)
-
     def check_same(self, **arguments: object) -> None:
         """Ranks that disagree on these would wait for each other in different calls."""
         every = self.exchange(arguments)

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -43,19 +42,6 @@ _MAX_KEPT_BYTES = 2**29
 _STANDARD_ERRORS = 2  # By which a rival must win.
 
 
-class Trials(Protocol):
-    """Experiments on copies of the model. Every rank gets the same answers."""
-
-    def affordable(self) -> bool:
-        """Whether there is time for another."""
-
-    def speed(self, count: int) -> float | None:
-        """Batches a second with `count` learners, or None if they do not fit in memory."""
-
-    def learns_faster(self, rival: int, present: int, speed_ratio: float) -> bool:
-        """Whether `rival`, at `speed_ratio` times the speed of `present`, clearly learns faster."""
-
-
 class Tuner:
     def __init__(self, counts: Sequence[int]) -> None:
         self._counts = list(counts)  # Those allowed, rising from 1.
@@ -80,7 +66,7 @@ class Tuner:
         keeps_pace = speeds[count] / count >= _MIN_PACE * speeds[1]
         return keeps_pace and speeds[count] > _MIN_GAIN * speeds[over]
 
-    def review(self, present: int, trials: Trials) -> int:
+    def review(self, present: int, trials: "Replays") -> int:
         """The count to go on with."""
         while (count := self._next_to_time()) is not None:
             if not trials.affordable():
@@ -193,7 +179,7 @@ class ReviewSchedule:
 
 
 class Replays:
-    """`Trials` on kept batches. The last fifth are never trained on, and score the result."""
+    """Trials on kept batches, whose last fifth only score the result. All ranks answer alike."""
 
     def __init__(
         self,
@@ -203,7 +189,7 @@ class Replays:
         engines: dict[int, str],
         affordable: Callable[[], bool],
     ) -> None:
-        self.affordable = affordable
+        self.affordable = affordable  # Whether there is time for another.
         self._setup = setup
         self._start = start
         self._engines = engines
@@ -211,6 +197,8 @@ class Replays:
         self._training, self._held_out = batches[:cut], batches[cut:]
 
     def speed(self, count: int) -> float | None:
+        """Batches a second with `count` learners, or None if they do not fit in memory."""
+
         def measure() -> float:
             team, batches = self._team(count), self._round(0, count)
             engine = team.engine or team.loop
@@ -224,6 +212,7 @@ class Replays:
         return None if None in speeds else min(filter(None, speeds), default=0.0)
 
     def learns_faster(self, rival: int, present: int, speed_ratio: float) -> bool:
+        """Whether `rival`, at `speed_ratio` times the speed of `present`, clearly learns faster."""
         batches = len(self._training) / max(speed_ratio, 1)
         rival_losses = self._losses_after(rival, batches * speed_ratio)
         present_losses = self._losses_after(present, batches)

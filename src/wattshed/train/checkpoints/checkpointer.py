@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from torch import Tensor
 
@@ -18,20 +18,22 @@ from wattshed.model.errors import located
 from wattshed.model.text import printable
 from wattshed.train.batches import Batch
 from wattshed.train.checkpoints.folder import CheckpointFolder, decode
-from wattshed.train.position import Requests, Run
+from wattshed.train.position import Requests, RunT
 
 
 @dataclass(frozen=True)
-class Contents:
+class Contents(Generic[RunT]):
     """How one kind of run is put in a checkpoint, and taken out."""
 
     format: str
-    capture: Callable[[], dict[str, Any]]
-    restore: Callable[[dict[str, Any]], None]
+    capture: Callable[[RunT], dict[str, Any]]
+    restore: Callable[[RunT, dict[str, Any]], None]
 
 
-class Checkpointer:
-    def __init__(self, run: Run, contents: Contents, folder: str | os.PathLike[str] | None) -> None:
+class Checkpointer(Generic[RunT]):
+    def __init__(
+        self, run: RunT, contents: Contents[RunT], folder: str | os.PathLike[str] | None
+    ) -> None:
         self.run = run
         self._contents = contents
         self.has_folder = folder is not None
@@ -50,7 +52,7 @@ class Checkpointer:
         data = self.run.transport.lead(checkpoints.read)
         if data is not None:
             with located(printable(str(checkpoints.latest))):
-                self._contents.restore(decode(data))
+                self._contents.restore(self.run, decode(data))
             self.run.say(f"Resuming after batch {self.run.position.batches:,}.")
 
     @contextmanager
@@ -96,7 +98,7 @@ class Checkpointer:
     def save(self) -> None:
         checkpoints = self._checkpoints
         if checkpoints is not None:
-            state = self._contents.capture()
+            state = self._contents.capture(self.run)
             self.run.transport.lead(lambda: checkpoints.write(state))
             self._requests.save = False
             self._saved_at = time.monotonic()

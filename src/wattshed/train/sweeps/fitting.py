@@ -8,9 +8,6 @@ from numbers import Real
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import counted, quoted
 from wattshed.report.table import render_table
-from wattshed.train.checkpoints.checkpointer import Checkpointer
-from wattshed.train.display import Display
-from wattshed.train.feed import BatchFeed
 from wattshed.train.fitting import Fit, FitOptions
 from wattshed.train.options import check_count
 from wattshed.train.randomness import derive_seed, seed_streams
@@ -55,24 +52,25 @@ class SweepResult:
         return "\n".join(lines)
 
 
-@dataclass(frozen=True)
-class Dropping:
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions(FitOptions):
     """`Sweep.fit` documents these."""
 
-    after: Collection[int]
+    drop_after: Collection[int]
     keep: float
 
     def __post_init__(self) -> None:
-        if isinstance(self.after, str) or not isinstance(self.after, Collection):
+        super().__post_init__()
+        if isinstance(self.drop_after, str) or not isinstance(self.drop_after, Collection):
             raise BadInputError("drop_after must be a list of epochs, such as [1, 2, 4].")
-        for epoch in self.after:
+        for epoch in self.drop_after:
             check_count("each epoch of drop_after", epoch)
         if not isinstance(self.keep, Real) or not 0 < self.keep < 1:
             raise BadInputError(f"keep must be a share between 0 and 1, not {quoted(self.keep)}.")
 
     def left(self, trials: int, epoch: int) -> int:
         """How many of `trials` go on after `epoch`."""
-        return math.ceil(round(trials * self.keep, 9)) if epoch in self.after else trials
+        return math.ceil(round(trials * self.keep, 9)) if epoch in self.drop_after else trials
 
 
 def ranked(run: SweepRun) -> list[Trial]:
@@ -100,19 +98,8 @@ def result_of(run: SweepRun) -> SweepResult:
     return SweepResult(run.position.epochs, run.position.seconds, results, best, gain)
 
 
-class SweepFit(Fit):
-    def __init__(
-        self,
-        run: SweepRun,
-        checkpointer: Checkpointer,
-        display: Display,
-        feed: BatchFeed,
-        options: FitOptions,
-        dropping: Dropping,
-    ) -> None:
-        super().__init__(checkpointer, display, feed, options)
-        self._run = run
-        self._dropping = dropping
+class SweepFit(Fit[SweepRun]):
+    _options: SweepOptions
 
     def _before_epoch(self) -> None:
         position = self._position
@@ -135,7 +122,7 @@ class SweepFit(Fit):
             return "no trial is left"
         for trial in run.training:
             self._display.line(f"  {_standing(trial.result())}")
-        if worst := order[self._dropping.left(len(order), epoch) :]:
+        if worst := order[self._options.left(len(order), epoch) :]:
             run.drop(worst, f"it was among the worst {len(worst)} after epoch {epoch}")
         return f"best is {_standing(order[0].result())}"
 
@@ -157,7 +144,7 @@ class SweepFit(Fit):
         ahead = -trials * position.batches_in_epoch
         for epoch in range(self._epochs_done() + 1, self._options.epochs + 1):
             ahead += trials * per_epoch
-            trials = self._dropping.left(trials, epoch)
+            trials = self._options.left(trials, epoch)
         return done, done + ahead
 
     def _is_over(self) -> bool:

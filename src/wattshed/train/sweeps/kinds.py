@@ -4,18 +4,21 @@ import io
 import pickle
 from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType, ModuleType
+from typing import TypeVar
 
 from torch import Tensor, nn
 
 from wattshed.train.batches import digest
 from wattshed.train.sweeps.trial import Trial
 
+K = TypeVar("K")
 
-def grouped(trials: Iterable[Trial], key: Callable[[Trial], Hashable]) -> list[list[Trial]]:
-    groups: dict[Hashable, list[Trial]] = {}
+
+def grouped(trials: Iterable[Trial], key: Callable[[Trial], K]) -> dict[K, list[Trial]]:
+    groups: dict[K, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(key(trial), []).append(trial)
-    return list(groups.values())
+    return groups
 
 
 def storage(trial: Trial) -> Hashable:

@@ -21,7 +21,7 @@ from wattshed.train.randomness import OwnStreams
 from wattshed.train.sweeps.cohort import Cohort, keeping_error
 from wattshed.train.sweeps.kinds import grouped
 from wattshed.train.sweeps.seating import Seating
-from wattshed.train.sweeps.trial import Seat, Trial
+from wattshed.train.sweeps.trial import Trial
 from wattshed.train.transport import Transport
 
 # On a CPU, cohorts that take turns each do several batches in a row, so that their weights stay in
@@ -59,12 +59,10 @@ class SweepRun(Run):
         return [trial for trial in self.trials if trial.rank == self.transport.rank]
 
     def begin(self) -> None:
-        self.take_loaded_weights(fit=0)
-        self.saved_models = []
         super().begin()
+        self.saved_models = []
 
     def take_loaded_weights(self, fit: int) -> None:
-        """A resumed script loads its weights again, and then the checkpoint's are the later."""
         if self.position.fit < fit:
             self.saved_models = []
         for trial, saved in zip(self.trials, self.saved_models, strict=False):
@@ -103,7 +101,7 @@ class SweepRun(Run):
             if unseated := [trial for trial in trials if trial.seat is None]:
                 Seating(self.options, batch, self.reads_ahead, self.say).seat(unseated)
             seats = grouped(trials, lambda trial: trial.seat)
-            self.cohorts = [Cohort(each, _seat_of(each[0]), self.say) for each in seats]
+            self.cohorts = [Cohort(each, seat, self.say) for seat, each in seats.items() if seat]
 
     def _train(self, cohort: Cohort, batches: Sequence[Batch], losses: Tensor) -> None:
         """Leave the cohort, or what is left of it, last in `self.cohorts`."""
@@ -233,11 +231,6 @@ class SweepRun(Run):
                 for number, state in states.items():
                     if self.trials[number].rank != self.transport.rank:
                         self.trials[number].load_state(state | {"optimizer": None})
-
-
-def _seat_of(trial: Trial) -> Seat:
-    assert trial.seat is not None
-    return trial.seat
 
 
 @contextmanager

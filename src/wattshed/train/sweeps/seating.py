@@ -44,7 +44,7 @@ class Seating:
                 f"The {len(trials)} trials are of {len(kinds)} kinds, which take turns: their "
                 "models or types of optimizer differ."
             )
-        for kind in kinds:
+        for kind in kinds.values():
             needs_graphs = engine == "auto" and may_differ and len(grouped(kind, program)) > 1
             self._seat_kind(kind, "graphs" if needs_graphs else engine)
 
