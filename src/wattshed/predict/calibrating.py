@@ -40,7 +40,8 @@ def calibrate(device: str = "cuda", seconds_each: float = _SECONDS_EACH) -> Cali
         use, before_bytes = torch.cuda.utilization(0), torch.cuda.device_memory_used(0)
         if use > _MOST_USE_PERCENT:
             raise WattshedError(f"the GPU is {use}% busy. {_CHOOSE_ANOTHER}")
-        gpu = _known(torch.cuda.get_device_name(0))
+        if (gpu := find_gpu(name := torch.cuda.get_device_name(0))) is None:
+            raise WattshedError(f"{quoted(name)} is not a GPU that predict knows.")
         factors: dict[bool, list[float]] = {False: [], True: []}
         sizes = []
         for probe in (_transformer, _convolutions):  # cuDNN loads with the second.
@@ -60,12 +61,6 @@ def calibrate(device: str = "cuda", seconds_each: float = _SECONDS_EACH) -> Cali
         training_factor=geometric_mean(factors[True]),
         contexts=contexts | {gpu.name: (sizes[0], sizes[1])},
     )
-
-
-def _known(name: str) -> GpuSpec:
-    if (gpu := find_gpu(name)) is None:
-        raise WattshedError(f"{quoted(name)} is not a GPU that predict knows.")
-    return gpu
 
 
 def _transformer() -> _Probe:

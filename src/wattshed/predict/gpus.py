@@ -23,10 +23,10 @@ def gpus_of(names: str | Iterable[str | GpuSpec] | None) -> tuple[list[GpuSpec],
     return specs or named_gpus(",".join(map(str, given))), []
 
 
-def named_gpus(names: str | Iterable[str]) -> list[GpuSpec]:
-    """Names in a list, or in one string with commas. "all" is every GPU that is known."""
+def named_gpus(names: str) -> list[GpuSpec]:
+    """Commas part the names. "all" is every GPU that is known."""
     gpus: list[GpuSpec] = []
-    for name in filter(None, map(str.strip, names.split(",") if isinstance(names, str) else names)):
+    for name in filter(None, map(str.strip, names.split(","))):
         if name.lower() == "all":
             gpus += GPUS
         elif gpu := find_gpu(name):

@@ -35,7 +35,6 @@ class StepCosts(NamedTuple):
     """`node_s` covers all of a node's calls. `power_share` is of the GPU's power limit."""
 
     node_s: Tensor
-    busy_s: Tensor
     host_s: Tensor
     step_s: Tensor
     power_share: Tensor
@@ -115,7 +114,7 @@ class OperatorNetwork(nn.Module):
         waiting = 0.25 * self.log_waiting_power.exp()
         wanted = waiting + 0.6 * total(node_s * activity) / step_s / steps.headroom
         limit = self.log_limit(steps.gpu_ids[:, -1]).squeeze(1).exp().clamp(max=1)
-        return StepCosts(node_s, busy_s, host_s, step_s, wanted * limit / _slower(wanted, limit, 8))
+        return StepCosts(node_s, host_s, step_s, wanted * limit / _slower(wanted, limit, 8))
 
 
 def _slower(one: Tensor, other: Tensor | float, sharpness: int) -> Tensor:

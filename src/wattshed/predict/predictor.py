@@ -126,7 +126,7 @@ def timings_of(
 ) -> list[Timing]:
     """The geometric mean of what the networks say."""
     steps = join_steps([encode_step(work, gpu, vocabulary) for gpu in gpus])
-    node_s, _, host_s, step_s, power_share = (
+    node_s, host_s, step_s, power_share = (
         torch.stack(column).double().log().mean(0).exp().numpy()
         for column in zip(*(network(steps, host_factor) for network in networks), strict=True)
     )

@@ -7,10 +7,9 @@ from importlib.resources import files
 
 import msgspec
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
-from wattshed.model.errors import WattshedError
 from wattshed.predict.coverage import Coverage
 from wattshed.predict.memory import MemoryModel
 from wattshed.predict.occupancy_network import OccupancyNetwork
@@ -55,19 +54,15 @@ def save_weights(weights: Weights, path: str | os.PathLike[str]) -> None:
 
 
 @cache
-def load_weights(path: str = SHIPPED) -> Weights:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        if FORMAT not in metadata:
-            raise WattshedError(f"{path} is not in the format {FORMAT}. Reinstall wattshed.")
-        header = msgspec.json.decode(metadata[FORMAT], type=_Header)
-        state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+def load_weights() -> Weights:
+    with safe_open(SHIPPED, "pt") as file:
+        header = msgspec.json.decode(file.metadata()[FORMAT], type=_Header)
     members, features, width = header.operator_shape
     operator = [OperatorNetwork(features, len(header.vocabulary), width) for _ in range(members)]
     members, features, width = header.occupancy_shape
     occupancy = [OccupancyNetwork(features, width) for _ in range(members)]
     weights = Weights(operator, occupancy, header.vocabulary, header.memory, header.coverage)
-    _all_of(weights).float().requires_grad_(False).load_state_dict(state)
+    _all_of(weights).float().requires_grad_(False).load_state_dict(load_file(SHIPPED))
     return weights
 
 

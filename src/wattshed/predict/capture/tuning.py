@@ -160,11 +160,7 @@ def _checkpoint(model: Any) -> None:
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         is_listed = isinstance(module, nn.ModuleList | nn.Sequential)
-        if (
-            is_listed
-            and not isinstance(child, nn.ModuleList)
-            and any(True for _ in child.children())
-        ):
+        if is_listed and not isinstance(child, nn.ModuleList) and list(child.children()):
             yield child
         else:
             yield from _blocks(child)
@@ -174,8 +170,9 @@ def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """GPT-2 has a class of its own. PyTorch's attention never calls its output layer."""
     for name, module in model.named_modules():
         kind = type(module).__name__
-        if name and (isinstance(module, nn.Linear) or kind == "Conv1D"):
-            yield from [(name, module)] * (kind != "NonDynamicallyQuantizableLinear")
+        is_linear = isinstance(module, nn.Linear) or kind == "Conv1D"
+        if name and is_linear and kind != "NonDynamicallyQuantizableLinear":
+            yield name, module
 
 
 def _head(model: Any) -> nn.Module | None:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
@@ -152,12 +152,12 @@ def _folders(words: Sequence[str]) -> list[str]:
     usual = [".", "~", tempfile.gettempdir(), "/tmp", "/var/tmp"]
     variables = [os.environ.get(name, ".") for name in ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME")]
     named = [word.rpartition("=")[2] for word in words if "/" in word]
-    return list({folder for path in (*usual, *variables, *named) for folder in _nearest(path)})
+    folders = set(map(_nearest_folder, (*usual, *variables, *named))) - {"/"}
+    return [folder for folder in folders if not folder.startswith(("/proc", "/sys", "/dev"))]
 
 
-def _nearest(path: str) -> Iterator[str]:
+def _nearest_folder(path: str) -> str:
     path = os.path.realpath(os.path.expanduser(path))
     while not os.path.isdir(path):
         path = os.path.dirname(path)
-    if path != "/" and not path.startswith(("/proc", "/sys", "/dev")):
-        yield path
+    return path

@@ -5,6 +5,7 @@ import inspect
 import linecache
 import math
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
@@ -39,7 +40,7 @@ class StepCounter:
 
     def count(self, batches: int) -> tuple[int | None, list[str]]:
         """The count, and any doubt about it. `batches` is how many went into this step."""
-        frames = list(_frames())
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         if told := next(filter(None, map(_told_by_trainer, frames)), None):
             return told, []
         loops = [(loop, frame) for frame in frames for loop in _loops_around(frame)]
@@ -101,13 +102,6 @@ class StepCounter:
                 # A counter that began at 0 may read 0 or 1 at the first update.
                 return math.ceil((end - (first if first > pace else 0)) / pace)
         return None
-
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _told_by_trainer(frame: FrameType) -> int | None:

@@ -91,10 +91,6 @@ class Batcher:
         self._ran_at_s = 0.0
 
     @property
-    def batches(self) -> bool:
-        return self._stacker.allowed and self._max_batch > 1
-
-    @property
     def full(self) -> bool:
         return len(self._waiting) >= MAX_WAITING or self._waiting_bytes >= MAX_WAITING_BYTES
 
@@ -141,7 +137,7 @@ class Batcher:
     def _choose(self) -> list[QueuedRequest]:
         """The oldest request, and those behind it whose every size but the first is the same."""
         batch = [first := next(iter(self._waiting))]
-        room = self._max_batch - first.rows() if self.batches and first.rows() else 0
+        room = self._max_batch - first.rows() if first.rows() else 0
         shapes = first.row_shapes()
         for queued in islice(self._waiting, 1, _LOOK_AHEAD + self._max_batch):
             if room <= 0:

@@ -177,7 +177,7 @@ class Routes:
 
     def _config(self) -> object:
         """Triton leaves the batch axis out of `dims`, and writes "no batches" as a size of 0."""
-        batches = self._batcher.batches
+        batches = self.max_batch > 1
 
         def entry(spec: TensorSpec) -> dict[str, Any]:
             datatype = "STRING" if spec.datatype == "BYTES" else spec.datatype

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 
 from wattshed.serve.addresses import Address
 from wattshed.serve.gateway.pool import ReplicaPool
+from wattshed.serve.http import sleep_unless
 from wattshed.serve.http.client import OUT_OF_RESOURCES, Pool, header_lines
 from wattshed.serve.http.request import Request
 from wattshed.serve.routing.replica import Replica
@@ -172,10 +173,8 @@ class Endpoint:
                         "waiting" if isinstance(error, TimeoutError) else "down", _cause(error)
                     )
             await asyncio.sleep(_LEAST_PERIOD_S)
-            with suppress(TimeoutError):
-                period_s = _READY_PERIOD_S if self.health == "ready" else _UNREADY_PERIOD_S
-                async with asyncio.timeout(period_s - _LEAST_PERIOD_S):
-                    await self._due.wait()
+            period_s = _READY_PERIOD_S if self.health == "ready" else _UNREADY_PERIOD_S
+            await sleep_unless(self._due, period_s - _LEAST_PERIOD_S)
 
     async def _check(self) -> tuple[Health, str]:
         if not ((self._path and self._is_identified) or self._path_was_given):

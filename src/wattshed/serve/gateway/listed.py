@@ -4,7 +4,6 @@ import asyncio
 import os
 import tempfile
 from collections import Counter
-from contextlib import suppress
 from time import monotonic
 
 from msgspec.structs import replace
@@ -19,6 +18,7 @@ from wattshed.serve.addresses import Address
 from wattshed.serve.gateway.dispatch import Dispatcher
 from wattshed.serve.gateway.endpoint import Endpoint
 from wattshed.serve.gateway.service_file import Listed, Service, read_service
+from wattshed.serve.http import sleep_unless
 
 _PERIOD_S = 1.0
 _FIRST_READING_S, _READING_S = 60.0, 5.0
@@ -41,8 +41,7 @@ class ListedReplicas:
 
     async def run(self, stop: asyncio.Event) -> None:
         while not stop.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _PERIOD_S)
+            await sleep_unless(stop, _PERIOD_S)
             await self._follow_file()
             for endpoint in [e for e in self._gpu_ids if e.draining and not e.exchanges]:
                 if endpoint.address not in self._listed:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 
@@ -15,6 +14,7 @@ from wattshed.serve.gateway.learned import Returns
 from wattshed.serve.gateway.replica_job import ManagedModel, ReplicaJob
 from wattshed.serve.gateway.service_file import Managed
 from wattshed.serve.gateway.service_jobs import ServiceJobs
+from wattshed.serve.http import sleep_unless
 from wattshed.serve.routing.models import Instance, Model
 from wattshed.serve.routing.turns import CHANGING_PERIOD_S, PERIOD_S, Turns
 
@@ -53,9 +53,7 @@ class ManagedReplicas:
                     self._back_off(each)
                 await asyncio.sleep(PERIOD_S)
             changing = any(each.instance.is_changing for each in self._jobs.values())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CHANGING_PERIOD_S if changing else PERIOD_S):
-                    await self._woken.wait()
+            await sleep_unless(self._woken, CHANGING_PERIOD_S if changing else PERIOD_S)
 
     async def close(self, hurry: asyncio.Event) -> None:
         """Cancel every job, and unless in a hurry wait for them to end."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -16,7 +15,7 @@ from wattshed.serve.gateway.metrics import metrics_of
 from wattshed.serve.gateway.routes import Routes
 from wattshed.serve.gateway.service_file import Service
 from wattshed.serve.gateway.totals import Totals
-from wattshed.serve.http import Limits, Server, finish_unless, run, stop_signal
+from wattshed.serve.http import Limits, Server, finish_unless, run, sleep_unless, stop_signal
 from wattshed.serve.http.tls import server_context
 from wattshed.serve.routing.router import TICK_S
 
@@ -114,8 +113,7 @@ class Gateway:
         if self._file.fault:
             self._log(f"{path} is not used: {self._file.fault}. To learn anew, delete it.")
         while not done.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(done.wait(), _SAVE_EVERY_S)
+            await sleep_unless(done, _SAVE_EVERY_S)
             self.dispatcher.note_learned()
             try:
                 await asyncio.to_thread(self._file.write, self._file.encode())

@@ -12,9 +12,9 @@ from wattshed.model.errors import MissingExtraError
 
 try:
     from wattshed.serve.http.framing import Limits
-    from wattshed.serve.http.request import JSON, Request
-    from wattshed.serve.http.server import Server, finish_unless, run, stop_signal
+    from wattshed.serve.http.request import Request
+    from wattshed.serve.http.server import Server, finish_unless, run, sleep_unless, stop_signal
 except ModuleNotFoundError as error:
     raise MissingExtraError("serve", error.name or "httptools") from None
 
-__all__ = ["JSON", "Limits", "Request", "Server", "finish_unless", "run", "stop_signal"]
+__all__ = ["Limits", "Request", "Server", "finish_unless", "run", "sleep_unless", "stop_signal"]

@@ -372,6 +372,13 @@ def stop_signal() -> asyncio.Event:
     return event
 
 
+async def sleep_unless(event: asyncio.Event, seconds: float) -> None:
+    """It ends early once the event is set."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
 async def finish_unless(stop: asyncio.Event, work: Coroutine[Any, Any, object]) -> bool:
     """Run `work`, and cancel it if `stop` is set first. Returns whether it finished."""
     working, stopping = asyncio.create_task(work), asyncio.create_task(stop.wait())

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from wattshed.hardware.rapl import busy_s
-from wattshed.host.processes import all_processes, read_file
+from wattshed.host.processes import all_processes, families, read_file
 from wattshed.serve.load_result import CpuUse
 
 _LISTENING = "0A"
@@ -40,11 +40,8 @@ def listener_on(port: int) -> Listener:
 
 def tree_cpu_s(roots: Collection[int]) -> dict[int, float]:
     """The CPU time of these processes and of all below them, such as a server's workers."""
-    table = [each for each in all_processes() if each.pid != os.getpid()] if roots else []
-    found = {each.pid: each.cpu_s for each in table if each.pid in roots}
-    while more := {p.pid: p.cpu_s for p in table if p.parent in found and p.pid not in found}:
-        found |= more
-    return found
+    tree = families(lambda each: each.pid in roots) if roots else []
+    return {each.pid: each.cpu_s for each in tree if each.pid != os.getpid()}
 
 
 def read_times(roots: Collection[int]) -> CpuTimes:

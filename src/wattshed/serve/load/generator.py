@@ -1,7 +1,6 @@
 """The open loop: each request goes out when it is due, whether or not earlier ones are answered."""
 
 import asyncio
-import contextlib
 import ctypes
 import os
 import resource
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from wattshed.serve.http import sleep_unless
 from wattshed.serve.load.record import Client, Record
 from wattshed.serve.load.schedule import Schedule
 
@@ -34,9 +34,7 @@ async def offer(
     sender = _Sender(clients, schedule.times_s, body, record)
     try:
         while not record.settled.is_set():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(_EXPIRY_PERIOD_S, timeout_s)):
-                    await record.settled.wait()
+            await sleep_unless(record.settled, min(_EXPIRY_PERIOD_S, timeout_s))
             for client in clients:
                 client.expire(monotonic() - timeout_s)
     finally:

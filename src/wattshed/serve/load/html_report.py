@@ -31,8 +31,6 @@ _LATENCIES: dict[Metric, tuple[str, Figure, Figure]] = {
     "itl": ("Between tokens", lambda p: p.itl_p50_s, lambda p: p.itl_p99_s),
 }
 _HOLLOW = "Hollow points do not hold, and void ones are left out."
-
-
 _WIDE = 12  # Values further apart than this factor get a logarithmic axis.
 
 

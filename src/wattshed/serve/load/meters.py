@@ -125,8 +125,9 @@ class Recording:
             host_cores = (cpu.host_utilization or 0.0) * (os.cpu_count() or 1)
             cores = max(host_cores - (cpu.generator_cores or 0.0), 0.0)
         energy = self._window.result(seconds, cores * seconds)
+        means = {gpu_id: fmean(each) for gpu_id, each in self._utilizations.items()}
         gpus = [
-            GpuUse(id=part.id, power_w=part.power_w, utilization=self._utilization(part.id))
+            GpuUse(id=part.id, power_w=part.power_w, utilization=means.get(part.id))
             for part in energy.devices
             if part.kind == "gpu"
         ]
@@ -138,9 +139,6 @@ class Recording:
             for gpu in reading.gpus:
                 if gpu.utilization is not None:
                     self._utilizations[gpu.id].append(gpu.utilization)
-
-    def _utilization(self, gpu_id: str) -> float | None:
-        return fmean(self._utilizations[gpu_id]) if self._utilizations[gpu_id] else None
 
 
 def with_usage(point: Point, usage: Usage) -> Point:

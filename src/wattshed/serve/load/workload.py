@@ -1,6 +1,7 @@
 """What is sent, whatever the protocol, and the file of bodies that it may come from."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +15,7 @@ from wattshed.model.text import counted
 MAX_FILE_BYTES = 64 << 20
 MAX_BODIES = 100_000
 
-_BLANK = re.compile(r"\s*")
+_NOT_BLANK = re.compile(r"\S")
 
 
 class Workload(Struct, frozen=True):
@@ -41,10 +42,10 @@ def read_bodies(path: str) -> list[Body]:
     text = read_text(path, MAX_FILE_BYTES)
     decoder = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite)
     values: list[Any] = []
-    at = _after_blanks(text, 0)
-    while at < len(text):
+    at = 0
+    while start := _NOT_BLANK.search(text, at):
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             place = f"{path}, line {error.lineno}, column {error.colno}"
             raise BadInputError(f"{place}: this is not JSON. {error.msg}.") from None
@@ -55,7 +56,6 @@ def read_bodies(path: str) -> list[Body]:
         values += value if isinstance(value, list) else [value]
         if len(values) > MAX_BODIES:
             raise BadInputError(f"{path} has more than the limit of {MAX_BODIES:,} bodies.")
-        at = _after_blanks(text, at)
     if not values:
         raise BadInputError(f"{path} has no request in it.")
     bodies = [Body(f"{path}, body {n}" if values[1:] else path, v) for n, v in enumerate(values, 1)]
@@ -73,15 +73,10 @@ def encoded(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _after_blanks(text: str, at: int) -> int:
-    blanks = _BLANK.match(text, at)
-    return blanks.end() if blanks else at
-
-
 def _refuse(word: str) -> NoReturn:
     raise ValueError(word)
 
 
 def _finite(digits: str) -> float:
     number = float(digits)
-    return number if number - number == 0 else _refuse(digits)
+    return number if math.isfinite(number) else _refuse(digits)
