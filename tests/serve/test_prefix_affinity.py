@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from wattshed.serve.gateway.asked import prefix_of
+from wattshed.serve.gateway.request_fields import prefix_of
 from wattshed.serve.routing.replica import Kind, Replica
 from wattshed.serve.routing.router import Router
 from wattshed.serve.slo import parse_slo

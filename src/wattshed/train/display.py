@@ -1,4 +1,4 @@
-"""What a person sees of a run, on standard error, and what the queue hears of it."""
+"""A run's notes and progress bar on standard error, and its progress reports to the queue."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""What `Trainer` and `Sweep` offer alike."""
+"""The base class of `Trainer` and `Sweep`."""
 
 from contextlib import ExitStack
 from typing import Generic, Self

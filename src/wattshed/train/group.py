@@ -42,7 +42,7 @@ class Group:
 
     def _backward(self, batches: Sequence[Batch]) -> tuple[Engine, Tensor]:
         """Give the learners their gradients. Return the engine that did, and each one's loss."""
-        self.learners.following.catch_up()
+        self.learners.attribute_sync.catch_up()
         engine = self.engine
         if engine is not None and engine is not self.loop and engine.accepts(batches):
             try:
@@ -64,7 +64,7 @@ class Group:
 
     def choose_engine(self, batches: Sequence[Batch]) -> list[str]:
         """One asked for by name must match the loop, and any other be faster too. Return notes."""
-        self.learners.following.catch_up()
+        self.learners.attribute_sync.catch_up()
         is_free = self.wanted_engine == "auto"
         names = [self.wanted_engine]
         if is_free:

@@ -1,4 +1,4 @@
-"""Short trials of the ways to train one model, so that its owner need not take any on trust."""
+"""`race`: short trials that compare the ways to train one model."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""The public face of training many trials together."""
+"""`Sweep`: many independent trials, trained together."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping

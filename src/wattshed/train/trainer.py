@@ -1,4 +1,4 @@
-"""The public face of training."""
+"""`Trainer`: one model, trained by several learners."""
 
 import os
 from collections.abc import Iterable, Sequence

@@ -32,7 +32,7 @@ _ANSWERS = {
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _SET_DATA = _TENSOR.data.__set__
 _MAX_GUESSED = 2**12
-_TOLD_THE_TRUTH = ("torch.", "wattshed.predict.")
+_SEE_REAL_DEVICE = ("torch.", "wattshed.predict.")
 
 
 class _TensorType(type):
@@ -121,7 +121,7 @@ class FakeCuda(AsOnCuda):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _ANSWERS:  # PyTorch's own Python would go on to call CUDA.
-            is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith(_TOLD_THE_TRUTH)
+            is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith(_SEE_REAL_DEVICE)
             return _ANSWERS[func] if args[0].is_meta and not is_ours else func(*args)
         name = getattr(func, "__name__", "").strip("_")
         self.backward_passes += func is torch.autograd.backward and not in_backward()

@@ -22,7 +22,7 @@ from wattshed.predict.graph import Graph
 
 _TAIL_LINES, _TAIL_WIDTH = 5, 200
 _LAUNCHERS = re.compile(r"torchrun|accelerate|deepspeed|mpirun|srun|torch\.distributed\..*")
-_WAY_ROUND = "To predict without running it, give the model itself: file.py:factory."
+_WORKAROUND = "To predict without running it, give the model itself: file.py:factory."
 _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
@@ -72,7 +72,7 @@ def trace_script(command: Sequence[str], time_limit_s: float) -> tuple[Graph, Tr
         raise WattshedError(
             "the script was not run, since it could not be kept from changing files and reaching "
             f"the network ({traced.unprotected}). That needs Linux 5.12 with user namespaces, "
-            f"which Docker and Ubuntu's AppArmor forbid by default. {_WAY_ROUND}"
+            f"which Docker and Ubuntu's AppArmor forbid by default. {_WORKAROUND}"
         )
     if status is None:
         problem = (
@@ -80,7 +80,7 @@ def trace_script(command: Sequence[str], time_limit_s: float) -> tuple[Graph, Tr
             "Give it less data to prepare, or raise --time-limit."
         )
     else:
-        problem = traced.problem or f"its Python ended with status {status}. {_WAY_ROUND}"
+        problem = traced.problem or f"its Python ended with status {status}. {_WORKAROUND}"
     raise BadInputError(f"the script cannot be traced: {problem}{tail}")
 
 

@@ -3,7 +3,8 @@
 program           starts, drains and stops the rest
 routes            answers a request, refuses it or passes it on
 exchange          one request's trip to a replica and back
-asked, groups     the model that it names, and the replicas that serve each model
+request_fields    the model, key and prompt in it
+groups            the replicas that serve each model
 dispatch          gives it one of them, or queues it
 catalogue         the one list of models
 endpoint, pool    a replica's health and models, and its connections

@@ -4,8 +4,8 @@ import asyncio
 import json
 from typing import Any
 
-from wattshed.serve.gateway.asked import key_of
 from wattshed.serve.gateway.dispatch import Dispatcher
+from wattshed.serve.gateway.request_fields import key_of
 from wattshed.serve.http.request import Request
 
 OPENAI_LIST, TRITON_LIST = b"/v1/models", b"/v2/repository/index"

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection
 from time import monotonic
 
-from wattshed.serve.gateway.asked import prefix_of
 from wattshed.serve.gateway.endpoint import Endpoint, Routable
 from wattshed.serve.gateway.groups import Group, Groups
 from wattshed.serve.gateway.kinds import Kinds
 from wattshed.serve.gateway.learned import Learned
+from wattshed.serve.gateway.request_fields import prefix_of
 from wattshed.serve.gateway.service_file import Listed, Service
 from wattshed.serve.gateway.totals import Totals
 from wattshed.serve.http.framing import RefusalError

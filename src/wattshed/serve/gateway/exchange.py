@@ -6,9 +6,9 @@ from collections.abc import Callable
 from time import monotonic
 
 from wattshed.serve.addresses import Address
-from wattshed.serve.gateway.asked import key_of
 from wattshed.serve.gateway.dispatch import Dispatcher
 from wattshed.serve.gateway.endpoint import Endpoint
+from wattshed.serve.gateway.request_fields import key_of
 from wattshed.serve.http.client import HOP_BY_HOP, OUT_OF_RESOURCES, ClientConnection
 from wattshed.serve.http.request import RETRY, Request, error_body
 from wattshed.serve.http.sse import EventParser, EventTooLargeError

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 
 from wattshed.model.text import quoted
-from wattshed.serve.gateway.asked import key_of, model_of
 from wattshed.serve.gateway.endpoint import Endpoint, Routable
+from wattshed.serve.gateway.request_fields import key_of, model_of
 from wattshed.serve.gateway.service_file import Service
 from wattshed.serve.http.framing import RefusalError
 from wattshed.serve.http.request import Request

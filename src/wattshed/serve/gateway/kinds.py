@@ -1,4 +1,4 @@
-"""Which replicas learn as one, and what they start from: earlier lessons, or `load`'s."""
+"""Which replicas learn as one, and what they start from: the saved state, or a load result."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple

@@ -15,17 +15,17 @@ from wattshed.serve.routing.replica import KindRecord
 _MOST_KEPT = 512
 
 
-class Returns(Struct):
+class StartTimes(Struct):
     start_s: NonNegative
     wake_s: NonNegative
 
 
 class Learned(Struct):
-    """Each key is a `digest` of all that its lesson depends on. The newest come last."""
+    """Each key is a `digest` of all that its value depends on. The newest come last."""
 
     version: Literal[1] = 1
     kinds: dict[str, KindRecord] = {}
-    returns: dict[str, Returns] = {}
+    returns: dict[str, StartTimes] = {}
     # By a listed replica's address.
     models: dict[str, list[str]] = {}
 

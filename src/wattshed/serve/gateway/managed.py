@@ -10,7 +10,7 @@ from wattshed.model.text import counted
 from wattshed.model.units import format_duration
 from wattshed.model.views import JobView
 from wattshed.serve.gateway.dispatch import Dispatcher
-from wattshed.serve.gateway.learned import Returns
+from wattshed.serve.gateway.learned import StartTimes
 from wattshed.serve.gateway.replica_job import ManagedModel, ReplicaJob
 from wattshed.serve.gateway.service_file import Managed
 from wattshed.serve.gateway.service_jobs import ServiceJobs
@@ -129,7 +129,7 @@ class ManagedReplicas:
         for each, had_declined in zip(self.models, declined, strict=True):
             model = each.model
             returns.pop(each.job_group, None)
-            returns[each.job_group] = Returns(model.start_s, model.wake_s)
+            returns[each.job_group] = StartTimes(model.start_s, model.wake_s)
             if model.scaler.declining and not had_declined:
                 self._log(
                     f"spare replicas{each.label} are kept: traffic is too bursty for a start-up "

@@ -1,4 +1,4 @@
-"""A gateway's life: start, serve, drain, and leave nothing behind."""
+"""Starts a gateway, runs its timers, and drains and stops it."""
 
 import asyncio
 from collections.abc import Callable

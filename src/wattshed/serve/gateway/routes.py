@@ -10,12 +10,12 @@ from urllib.parse import unquote_to_bytes
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from wattshed.serve.gateway.asked import key_of, model_of
 from wattshed.serve.gateway.catalogue import OPENAI_LIST, TRITON_LIST, answer_list, described
 from wattshed.serve.gateway.dispatch import Dispatcher
 from wattshed.serve.gateway.endpoint import Endpoint
 from wattshed.serve.gateway.exchange import Exchange, WebSocket
 from wattshed.serve.gateway.groups import Group
+from wattshed.serve.gateway.request_fields import key_of, model_of
 from wattshed.serve.http.client import is_lasting
 from wattshed.serve.http.framing import RefusalError
 from wattshed.serve.http.request import RETRY, Request

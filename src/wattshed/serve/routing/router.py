@@ -84,7 +84,7 @@ class Router:
         """
         among = self.candidates(avoided) if avoided or self._left_out else self.order
         if self.policy == "pack" and not self._spreading:
-            replica = (prefix and self._familiar(among, prefix, now_s)) or self._packed(among)
+            replica = (prefix and self._best_cached(among, prefix, now_s)) or self._packed(among)
         elif self.policy == "least-loaded":
             replica = self._least_loaded(among)
         else:
@@ -168,7 +168,7 @@ class Router:
             'policy = "least-loaded" would answer sooner for the same energy.'
         )
 
-    def _familiar(
+    def _best_cached(
         self, among: list[Replica], prefix: Sequence[int], now_s: float
     ) -> Replica | None:
         """Of the replicas in use that have room, the one that has seen most of the prompt.

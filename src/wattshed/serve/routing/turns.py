@@ -12,7 +12,7 @@ from wattshed.serve.routing.models import Instance, Model
 # Between steps, at rest and while a replica is changing.
 PERIOD_S, CHANGING_PERIOD_S = 1.0, 0.2
 # How long the queue is given to place a replica by itself.
-_PATIENCE_S = 1.0
+_PLACEMENT_S = 1.0
 # One that has waited this long beside free devices lacks something else, such as host memory.
 _STUCK_S = 15.0
 # A model in use keeps its devices for this many times what its return costs, up to a bound.
@@ -43,7 +43,7 @@ class Turns:
         coming = {*free, *_devices_of(leaving)}
         for instance in [each for model in models for each in model.instances if each.is_blocked]:
             is_held_back = not _gathered(ahead, before=instance).isdisjoint(_usable(instance))
-            if now_s >= instance.since_s + _PATIENCE_S and not is_held_back:
+            if now_s >= instance.since_s + _PLACEMENT_S and not is_held_back:
                 self._make_room(instance, now_s, coming)
             coming -= set(sorted(coming & _usable(instance))[: instance.model.device_count])
 

@@ -1,4 +1,4 @@
-"""A run as a checkpoint holds it, and the way back, on the same devices or on others.
+"""Saves a trainer's run in a checkpoint, and restores it on the same devices or on others.
 
 Learner `row` of rank `rank` is number `row * ranks + rank` of the run, and gets that batch of each
 round. So where learners sit does not change the mathematics.

@@ -30,7 +30,7 @@ class Vectorised(Engine):
         self._randomness = "error" if learners.streams else "different"
 
     def refresh(self) -> None:
-        if not self._learners.following.is_even:
+        if not self._learners.attribute_sync.is_even:
             raise UnsupportedError("a number was changed in some of the models alone")
 
     def backward(self, batches: Sequence[Batch]) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wattshed.train.learners.following import Following
+from wattshed.train.learners.attribute_sync import AttributeSync
 from wattshed.train.learners.layout import Layout
 from wattshed.train.randomness import OwnStreams
 
@@ -55,7 +55,7 @@ class Learners:
         }
         # While gradients are packed: whether each slot has one.
         self.packed: list[bool] | None = None
-        self.following = Following()
+        self.attribute_sync = AttributeSync()
         self.each = [self._copy(model, row) for row, model in enumerate(models)]
         if any(isinstance(layer, nn.RNNBase) for layer in models[0].modules()):
             # cuDNN advises `flatten_parameters()`, which cannot hold for views of our buffers.
@@ -76,7 +76,7 @@ class Learners:
                 if isinstance(value, Tensor) and not value.is_leaf:  # `weight_norm` leaves these.
                     given[id(value)] = value.detach().clone()
         module = copy.deepcopy(model, given)
-        self.following.add(given)
+        self.attribute_sync.add(given)
         return Learner(module, parameters, weights, [view[row] for view in self.gradient_views])
 
     def drawing(self, row: int, *, torch_only: bool = False) -> AbstractContextManager[None]:

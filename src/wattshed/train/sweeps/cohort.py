@@ -31,7 +31,7 @@ def keeping_error(errors: dict[int, Exception], key: int) -> Iterator[None]:
         errors[key] = error
 
 
-class Apart(Loop):
+class IsolatedLoop(Loop):
     """The loop for learners that must not affect each other, even by raising an error."""
 
     errors: dict[int, Exception]  # Of the last round, by row.
@@ -53,7 +53,7 @@ class Apart(Loop):
             super()._check_for_gradient()
 
 
-class OptimizersApart(Optimizers):
+class IsolatedOptimizers(Optimizers):
     """One that factorises a matrix, as Shampoo does, raises when its trial diverges."""
 
     errors: dict[int, Exception]  # Of the last step, by row.
@@ -68,8 +68,8 @@ class OptimizersApart(Optimizers):
 
 
 class Cohort(Group):
-    loop: Apart
-    optimizers: OptimizersApart
+    loop: IsolatedLoop
+    optimizers: IsolatedOptimizers
 
     def __init__(self, trials: Sequence[Trial], seat: Seat, say: Say) -> None:
         self.trials = list(trials)
@@ -79,9 +79,9 @@ class Cohort(Group):
             trial.check_structure()
         models = [trial.model.to(layout.device) for trial in trials]
         learners = Learners(models, layout, [trial.streams for trial in trials])
-        optimizers = OptimizersApart([trial.options.optimizer for trial in trials], learners)
+        optimizers = IsolatedOptimizers([trial.options.optimizer for trial in trials], learners)
         super().__init__(learners, optimizers, Criterion(options, layout.device), options, say)
-        self.loop = Apart(learners, self.criterion, None)
+        self.loop = IsolatedLoop(learners, self.criterion, None)
         is_alone = self.count == 1 and seat.engine in ("vectorised", "compiled")
         self.wanted_engine = "loop" if is_alone else seat.engine
         self.latest_losses = torch.zeros(0)
@@ -203,13 +203,13 @@ class Cohort(Group):
                     f"the model of {trial.name} was changed while it was out of date, so the "
                     "change was not trained on. After a step, take it from sweep.models again."
                 )
-        learners.following.catch_up()
+        learners.attribute_sync.catch_up()
         for row, (trial, learner) in enumerate(zip(self.trials, learners.each, strict=True)):
             weights = torch.cat([rows[row].to(layout.dtype) for rows in learners.weights])
             central.publish(trial.model, layout, weights, dict(learner.module.named_buffers()))
             attributes = plain_attributes(learner.module).items()
             put_attributes(trial.model, {at: x for at, x in attributes if at[1] != "training"})
-        learners.following.catch_up()
+        learners.attribute_sync.catch_up()
         self._is_published = True
 
     def hand_back(self) -> None:

@@ -1,4 +1,4 @@
-"""A sweep as a checkpoint holds it, and the way back, on the same devices or on others."""
+"""Saves a sweep in a checkpoint, and restores it on the same devices or on others."""
 
 from dataclasses import asdict
 from typing import Any

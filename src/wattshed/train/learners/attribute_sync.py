@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass
-class Following:
+class AttributeSync:
     is_even: bool = True  # Whether every copy has had the same changes.
     # For each number: where the user's module has it, its last value, and where the copies have it.
     _tables: list[dict[Any, Any]] = field(default_factory=list)
