@@ -104,10 +104,10 @@ def test_a_job_with_no_checkpoint_is_suspended_in_time_and_goes_on_afterwards():
 
 
 @pytest.mark.parametrize("is_new", [True, False])
-def test_a_job_that_outlasts_its_estimate_is_queued_again_and_not_believed_again(is_new):
+def test_a_job_that_outlasts_its_estimate_is_stopped_and_not_believed_again(is_new):
     bench = Bench(node("A"))
     reserve(bench)
-    job = bench.submit(expect_s=10.0)
+    job = bench.submit(expect_s=10.0, retries=1)
     job.attempts[0].can_suspend = is_new
     assert not any(isinstance(each, Stop) for each in at(bench, FROM_S - 1))
     reason = "reservation" if is_new else "preempt"  # Release 0.1 knows no other.
@@ -116,6 +116,21 @@ def test_a_job_that_outlasts_its_estimate_is_queued_again_and_not_believed_again
     reserve(bench, name="next", times_s=(40_000.0, 50_000.0))
     at(bench, UNTIL_S)
     assert (job.state, job.reason, job.left) == ("queued", "stopped for a reservation", 1.0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "state"),
+    [({}, "failed"), ({"retries": 1}, "queued"), ({"service": True}, "queued")],
+)
+def test_a_stopped_job_runs_over_its_own_work_only_if_its_owner_allowed_that(fields, state):
+    bench = Bench(node("A"))
+    job = bench.submit(**fields)
+    reserve(bench, force=True)
+    at(bench, FROM_S - 400)
+    assert ("queued again" in bench.state.running[job.id].notice) == (state == "queued")
+    at(bench, FROM_S)
+    bench.exit(job, 143, stopped="reservation")
+    assert (job.state, job.reason, job.retries_used) == (state, "stopped for a reservation", 0)
 
 
 def test_a_later_reservation_does_not_keep_an_earlier_ones_jobs_from_starting():

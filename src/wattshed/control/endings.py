@@ -11,7 +11,7 @@ from wattshed.model.units import format_duration, format_size
 
 # A restartable job that has been lost this often may be what brings the machine down.
 _MAX_FREE_LOSSES = 5
-# A job that a sick card ends this soon has no work yet that a second run could overwrite.
+# A job that ends this soon has no work yet that a second run could overwrite.
 _BARELY_BEGUN_S = 60.0
 
 
@@ -33,7 +33,8 @@ def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
         attempt.stopping == "reservation" and (lost or outcome.stopped == "preempt")
     )
     if was_in_the_way:
-        return Verdict("failed" if job.spec.interactive else "queued", "stopped for a reservation")
+        state: State = "queued" if _may_run_again(job, attempt, outcome) else "failed"
+        return Verdict(state, "stopped for a reservation")
     if outcome.stopped == "preempt" or (attempt.stopping == "preempt" and lost):
         return Verdict("queued", "stopped for a deadline, a higher priority or a service")
     if outcome.stopped == "trial" or (attempt.stopping == "trial" and lost):
@@ -64,13 +65,17 @@ def needs_after_overflow(job: Job, attempt: Attempt, cluster: Cluster) -> Needs:
 
 def _had_no_chance(job: Job, attempt: Attempt, outcome: Outcome) -> bool:
     """Whether its machine let it down, and it is safe to run again."""
-    spec = job.spec
-    if outcome.cause not in ("no_supervisor", "sick_gpu") or spec.interactive:
+    if outcome.cause not in ("no_supervisor", "sick_gpu") or job.spec.interactive:
         return False
     times = sum(each.outcome.cause == outcome.cause for each in job.attempts if each.outcome)
     never_ran = outcome.cause == "no_supervisor" and len(attempt.placement) == 1
-    is_new = never_ran or attempt.seconds(outcome.ended_at_s) < _BARELY_BEGUN_S
-    return times <= _MAX_FREE_LOSSES and (is_new or spec.restartable or spec.retries > 0)
+    return times <= _MAX_FREE_LOSSES and (never_ran or _may_run_again(job, attempt, outcome))
+
+
+def _may_run_again(job: Job, attempt: Attempt, outcome: Outcome) -> bool:
+    return job.spec.is_repeatable or (
+        not job.spec.interactive and attempt.seconds(outcome.ended_at_s) < _BARELY_BEGUN_S
+    )
 
 
 def _losses(job: Job) -> int:

@@ -49,7 +49,7 @@ def choose_cards(
     if (jobs := sorted({id for card in chosen for id in stuck[card]})) and not force:
         raise BadInputError(
             f"{wanted}: job {', '.join(map(str, jobs))} may still be running then, and can be "
-            "neither suspended nor restarted. To have it stopped and queued again, add --force."
+            "neither suspended nor restarted. To have it stopped, add --force."
         )
     return chosen
 

@@ -25,7 +25,7 @@ def review(state: QueueState, now_s: float) -> None:
 def warning(state: QueueState, running: Running) -> str | None:
     if (reservation := running.told_of) is None or reservation not in state.reservations:
         return None
-    fate = "stopped" if running.job.spec.interactive else "stopped and queued again"
+    fate = "stopped and queued again" if running.job.spec.is_repeatable else "stopped"
     if _is_to_be_suspended(state, running):
         fate = "suspended until that ends"
     return (

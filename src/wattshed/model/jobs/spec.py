@@ -104,6 +104,11 @@ class JobSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         return None if self.error else self.output
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether its owner has accepted a second run, which could overwrite the first's work."""
+        return (self.restartable or self.service or self.retries > 0) and not self.interactive
+
+    @property
     def effective_grace_s(self) -> float:
         if self.grace_s is not None:
             return self.grace_s
