@@ -32,6 +32,8 @@ def test_submit_says_when_a_job_should_run_and_warns_about_deadlines(queue):
     for text in (queue.run(command, 2).stdout for command in ("show", "explain")):
         assert "likely to be met" in text
         assert "(estimated " in text
+    queue.client.cancel(4)
+    assert "looks impossible" in queue.run("retry", 4).stderr
 
 
 def test_submit_warns_of_a_deadline_that_waits_behind_a_service(queue):

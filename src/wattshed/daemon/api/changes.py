@@ -135,7 +135,7 @@ def edit(engine: Engine, call: Call, request: requests.Edit) -> object:
     return views
 
 
-def retry(engine: Engine, call: Call, request: requests.Retry) -> object:
+async def retry(engine: Engine, call: Call, request: requests.Retry) -> object:
     """It answers as `edit` does. Jobs that were cancelled for these run again too."""
     require_disk_space(engine)
     named = _to_retry(call, request)
@@ -153,7 +153,7 @@ def retry(engine: Engine, call: Call, request: requests.Retry) -> object:
         return missing
     for user, count in Counter(job.user for job in jobs).items():
         limits.check_count(call.state, user, count)
-    enqueue(engine, call, jobs, None)
+    await enqueue(engine, call, jobs, None)
     return JobViews(call).summaries(jobs)
 
 

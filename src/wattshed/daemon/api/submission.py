@@ -67,17 +67,15 @@ async def submit(engine: Engine, call: Call, request: Submit) -> object:
     if missing := take_code(call, jobs, request.code):
         return missing
     join_groups(call, jobs)
-    has_rivals = len(call.state.jobs.ready) > 0
-    enqueue(engine, call, jobs, request)
-    if has_rivals:
-        await call.planner.searched()
-    call.warnings += deadline_warnings(call, jobs)
-    call.warnings += allocation_warnings(call, jobs, engine.agent.allocation)
+    await enqueue(engine, call, jobs, request)
     return JobViews(call).summaries(jobs)
 
 
-def enqueue(engine: Engine, call: Call, jobs: Sequence[Job], submission: Submit | None) -> None:
+async def enqueue(
+    engine: Engine, call: Call, jobs: Sequence[Job], submission: Submit | None
+) -> None:
     """Store the jobs and hand them to `control`. With no submission, they are to run again."""
+    has_rivals = len(call.state.jobs.ready) > 0
     join_users(call, jobs)
     try:
         if submission:
@@ -90,6 +88,10 @@ def enqueue(engine: Engine, call: Call, jobs: Sequence[Job], submission: Submit 
     ended = call.states(needed - {job.id for job in jobs})
     engine.dispatch(events.Submitted(time.time(), tuple(jobs), ended, submission is None))
     call.warnings += [f"job {job.id} is cancelled: {job.reason}." for job in jobs if job.ended][:5]
+    if has_rivals:
+        await call.planner.searched()
+    call.warnings += deadline_warnings(call, jobs)
+    call.warnings += allocation_warnings(call, jobs, engine.agent.allocation)
 
 
 def require_disk_space(engine: Engine) -> None:
