@@ -48,6 +48,13 @@ def test_a_sweep_tells_of_its_first_failure_and_of_its_tally(queue, inbox):
     assert failure.startswith(("Job 2 ", "Job 3 ")) and ": exit code" in failure
 
 
+def test_each_job_of_a_file_has_its_own_address(queue, inbox):
+    job = '[[job]]\ncommand = "false"\n'
+    (queue.work / "a.toml").write_text(f'{job}{job}env.WATTSHED_NOTIFY_URLS = "{inbox.url}"')
+    queue.client.submit_file("a.toml")
+    assert eventually(inbox.texts)[0].startswith("Job 2 ")
+
+
 def test_a_dead_address_holds_up_nothing_and_is_not_shown(queue, inbox, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         dead = f"json://127.0.0.1:{silent.getsockname()[1]}/{SECRET}?rto=1"

@@ -21,22 +21,25 @@ WATCH_EVERY_S = 30.0
 
 def choose_events(call: Call, jobs: Sequence[Job], environment: Mapping[str, str]) -> None:
     """Give new jobs the default events, and none if nothing could be sent."""
-    variables = {**environment, **jobs[0].spec.variables}
-    has_urls = bool(notify_urls(call.home, call.settings, variables))
-    is_asked = any(job.spec.notify for job in jobs)
-    can_send = has_urls and find_spec("apprise") is not None
-    if has_urls and not can_send:
+    submitted = {URLS_VARIABLE: environment.get(URLS_VARIABLE, "")}
+    addressed = {
+        job.id
+        for job in jobs
+        if notify_urls(call.home, call.settings, submitted | job.spec.variables)
+    }
+    sending = addressed if addressed and find_spec("apprise") else ()
+    if addressed and not sending:
         call.warnings.append(f"nothing will be sent: {MissingExtraError('notify', 'apprise')}")
-    elif is_asked and not has_urls:
+    elif any(job.spec.notify and job.id not in addressed for job in jobs):
         setting = "" if call.home.system else ", or urls under [notify]"
         call.warnings.append(
             f"nothing will be sent, for want of an address. Set {URLS_VARIABLE}{setting}."
         )
-    for job in jobs if can_send or is_asked else ():
+    for job in (job for job in jobs if job.id in sending or job.spec.notify):
         # Whoever has a shell sees it end.
         usual = (e for e in call.settings.notify.on if e == "idle" or not job.spec.interactive)
         chosen = tuple(usual) if job.spec.notify is None else job.spec.notify
-        job.spec = replace(job.spec, notify=chosen if can_send else None)
+        job.spec = replace(job.spec, notify=chosen if job.id in sending else None)
 
 
 def watch_deadlines(engine: Engine) -> None:
