@@ -102,6 +102,8 @@ def test_a_container_keeps_to_its_gpus_and_can_follow_the_links_of_a_copy(
     (tmp_path / "bin/apptainer").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
     monkeypatch.setenv("APPTAINER_BIND", "/data")
+    for prefix in ("APPTAINERENV", "SINGULARITYENV"):  # As in a ~/.bashrc.
+        monkeypatch.setenv(f"{prefix}_CUDA_VISIBLE_DEVICES", "0")
     write(queue.work, {"run.sh": "CUDA_VISIBLE_DEVICES=3 apptainer exec --cleanenv a.sif true"})
     gpus, binds = output_after_edit(queue, ["sh", "run.sh"], {"run.sh": ""})
     theirs, copy, real = binds.split(",")

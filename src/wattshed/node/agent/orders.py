@@ -30,6 +30,12 @@ _HOOK_TIME_LIMIT_S = 300.0
 _HOOK_GRACE_S = 5.0
 # Without these, JAX and TensorFlow take most of a card at once.
 _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+# Inside a container, Apptainer puts the prefixed ones in place of those that the queue sets.
+_CHOOSE_GPUS = [
+    prefix + name
+    for prefix in ("", "APPTAINERENV_", "SINGULARITYENV_")
+    for name in (*VISIBILITY, "GPU_DEVICE_ORDINAL")
+]
 # What the queue set for a job, as JSON, so that a job submitted from inside it can do without.
 _SET_BY_QUEUE = "WATTSHED_JOB_VARIABLES"
 
@@ -86,7 +92,7 @@ def job_order(
     spec, attempt, rank = job.spec, job.attempts[-1], rank_of(job, start.node)
     gpus = [by_id[device] for device in start.devices if device in by_id]
     users = without_queues_own(submitted) | spec.variables
-    for name in (*VISIBILITY, "GPU_DEVICE_ORDINAL"):
+    for name in _CHOOSE_GPUS:
         users.pop(name, None)
     ours = _identifiers(home, job, job.key) | {"WATTSHED_JOB_NODE": start.node}
     if spec.index is not None:
