@@ -183,8 +183,11 @@ def test_a_slip_is_named(read, kind, old, new, message):
 
 
 def test_what_a_spreadsheet_made_of_dates_and_ids_is_pointed_out(read):
-    _, remarks = read(read_workload, "name,arrival,A100\na,46402.375,60\nb,46403.5,60")
-    assert "46402.375 is taken as seconds" in remarks[0]
+    table = "name,arrival,A100\na,46402.375,60\nb,46403.5,60"
+    with pytest.raises(BadInputError, match=r'"46402\.375" may be a spreadsheet.s number'):
+        read(read_workload, table)
+    for old, new in [("arrival", "arrival_s"), ("46403.5", "0")]:
+        assert read(read_workload, table.replace(old, new))[0].jobs
     with pytest.raises(BadInputError, match="may be a spreadsheet's number for a date"):
         read(read_trace, "timestamp\n46402.375\n46402.5")
     assert read(read_trace, "time_s\n46402.375\n46402.5").times_s == [0, 0.125]

@@ -53,6 +53,7 @@ def has_run_times(headings: list[str], cluster_types: list[str]) -> bool:
 
 def read_table(sheet: Sheet, option: ClusterOption) -> Trace:
     table = _Table(sheet, option)
+    table.refuse_numbered_days()
     trace = Trace(types=list(table.columns.times))
     for row in table.rows:
         with located(table.place_of(row)):
@@ -65,11 +66,6 @@ def read_table(sheet: Sheet, option: ClusterOption) -> Trace:
         f"Row {row.number}, {quoted(next(filter(None, row.cells)))}, is not a job. It was left out."
         for row in table.remarks
     ]
-    if trace.jobs and all(may_be_a_day(job.arrival_s) for job in trace.jobs):
-        trace.assumptions.append(
-            f"An arrival such as {trace.jobs[0].arrival_s:.10g} is taken as seconds. If it is a "
-            "spreadsheet's number for a date, format the column as dates and save it again."
-        )
     if option.keeps_devices and trace.jobs:
         _assume_devices(trace)
     return trace
@@ -163,6 +159,24 @@ class _Table:
     def place_of(self, row: Row) -> str:
         name = row.at(self._fields["name"].index)
         return f"{row.place}, job {quoted(name)}" if name else row.place
+
+    def refuse_numbered_days(self) -> None:
+        """Read as seconds, a month of arrivals would all come within a minute."""
+        column = self._fields.get("arrival")
+        if column is None or _subject_and_unit(column.heading)[0] != column.heading:
+            return
+        rows = [row for row in self.rows if row.at(column.index).casefold() not in _BLANKS]
+        for row in rows:
+            with located(self.place_of(row)):
+                number = self._cell(row, column, lambda text, _: self._notation.number(text))
+            if number is None or not may_be_a_day(number):
+                return
+        if rows:
+            raise BadInputError(
+                f"{self.place_of(rows[0])}: {quoted(rows[0].at(column.index))} may be a "
+                "spreadsheet's number for a date. Format the column as dates, or head it "
+                '"arrival_s" if it holds seconds.'
+            )
 
     def job(self, row: Row) -> tuple[WorkloadJob, Curves]:
         if any(row.cells[self._width :]):
