@@ -108,3 +108,10 @@ def test_a_container_keeps_to_its_gpus_and_can_follow_the_links_of_a_copy(
     gpus, binds = output_after_edit(queue, ["sh", "run.sh"], {"run.sh": ""})
     theirs, copy, real = binds.split(",")
     assert (gpus, theirs, Path(copy).name, real) == ("3", "/data", "copy", str(queue.work))
+
+
+def test_conda_run_does_not_hold_back_a_jobs_output(queue):
+    write(queue.work, {"conda": '#!/bin/sh\necho "$@"'})
+    (queue.work / "conda").chmod(0o755)
+    queue.finish(job := queue.client.submit(["./conda", "run", "true"]))
+    assert queue.client.logs(job).strip() == "run --no-capture-output true"

@@ -61,6 +61,9 @@ def start_command(
 ) -> subprocess.Popen[bytes]:
     """Start it in a session of its own. Only an interactive job gets a controlling terminal."""
     command = [unpack(word) for word in order.command]
+    if [os.path.basename(word) for word in command[:2]] == [b"conda", b"run"]:
+        # Otherwise it prints nothing until the end, and nothing at all if the job is stopped.
+        command.insert(2, b"--no-capture-output")
     if order.host:
         host = order.host.encode()
         command = [
