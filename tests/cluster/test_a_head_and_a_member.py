@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from types import SimpleNamespace
 from urllib.request import urlopen
 
@@ -19,6 +20,7 @@ from tests.standin.nvml import A100
 from tests.standin.waiting import eventually, is_alive
 from wattshed.cli.queue.results import follow_logs
 from wattshed.cluster.joining import Ticket, read_ticket
+from wattshed.cluster.membership import Membership, write_membership
 from wattshed.cluster.this_node import this_node
 from wattshed.config.home import Home
 from wattshed.host import sockets
@@ -317,3 +319,21 @@ def test_a_ticket_is_found_in_whatever_it_was_pasted_with():
     for text in ("", str(ticket)[:-1], str(ticket).replace("10.", "999.")):
         with pytest.raises(wattshed.BadInputError, match="no ticket"):
             read_ticket(text)
+
+
+@pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
+def test_at_a_terminal_the_ticket_is_pasted_unseen_and_is_in_no_command(queue):
+    head = Membership(role="head", address="127.0.0.2", head="127.0.0.2:1", secret="ab" * 32)
+    write_membership(Home(queue.home), head)
+    ours, theirs = os.openpty()
+    with open(ours, "r+b", 0) as screen, open(theirs, "r+b", 0) as terminal:
+        assert queue.spawn("cluster", "init", stdout=terminal).wait() == 0
+        ticket = screen.readline()
+        assert ticket.startswith(b"wattshed1/")
+        options = {"stdin": terminal, "stderr": terminal, "start_new_session": True}
+        join = queue.spawn("cluster", "join", **options)
+        assert screen.read(1000).startswith(b"Paste")
+        screen.write(ticket)
+        assert join.wait() == 2
+        assert b"wattshed1/" not in screen.readline()
+        assert b"already in a cluster" in screen.readline()

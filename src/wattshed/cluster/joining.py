@@ -44,8 +44,7 @@ def read_ticket(text: str) -> Ticket:
         if match := _TICKET.search(text):
             return Ticket(f"{IPv4Address(match[2])}:{match[3]}", match[4], match[1] == "system")
     raise BadInputError(
-        "there is no ticket on standard input. On the head, wattshed cluster init prints "
-        "the command to run here."
+        "there is no ticket on standard input. On the head, wattshed cluster init prints it."
     )
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from contextlib import suppress
+from getpass import getpass
 
 from wattshed.cli.output import note, print_json, print_result
 from wattshed.cli.parsing import Parser
@@ -17,10 +19,10 @@ _MAX_INPUT_CHARACTERS = 1 << 16
 
 def configure(parser: Parser) -> None:
     parser.describe(_status, "wattshed cluster init", "wattshed cluster status")
-    init = parser.add_subcommand("init", "make this the head, and print the command that joins")
+    init = parser.add_subcommand("init", "make this the head, and print the ticket that joins")
     init.describe(_init, "wattshed cluster init --address 10.0.0.1")
-    join = parser.add_subcommand("join", "join a head, with the ticket on standard input")
-    join.describe(_join, "wattshed cluster join < ticket.txt")
+    join = parser.add_subcommand("join", "join a head, with a ticket that is pasted or piped in")
+    join.describe(_join, "wattshed cluster join", "wattshed cluster join < ticket.txt")
     leave = parser.add_subcommand("leave", "take this node, or the named one, out of the cluster")
     leave.describe(_leave, "wattshed cluster leave birch")
     status = parser.add_subcommand("status", "list the nodes")
@@ -41,14 +43,19 @@ def _init(arguments: argparse.Namespace) -> None:
     home = Home()
     own = create_cluster(home, arguments.name, arguments.address, arguments.port, arguments.ray)
     ticket = own.secret and str(Ticket(own.head, own.secret, home.system))
-    # The shell's own echo keeps the ticket out of every process's arguments.
-    command = ticket and f"echo {ticket} | {'sudo ' * home.system}wattshed cluster join"
+    join = f"{'sudo ' * home.system}wattshed cluster join"
+    # For a script. The shell's own echo keeps the ticket out of every process's arguments.
+    command = ticket and f"echo {ticket} | {join}"
     if arguments.json:
         print_json({"head": own.head, "ticket": ticket, "command": command})
     elif command:
         note("This node is the head. Whoever has this ticket can run anything on every node.")
-        note("On each other machine, run:")
-        print(command)
+        if sys.stdout.isatty():  # A person would leave the command in their shell's history.
+            note(f'On each other machine, run "{join}", and paste it when asked.')
+            print(ticket)
+        else:
+            note("On each other machine, run:")
+            print(command)
     else:
         print(
             f"Every node of the Ray cluster at {own.head} will join. See: wattshed cluster status"
@@ -56,11 +63,17 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _join(arguments: argparse.Namespace) -> None:
-    text = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(_MAX_INPUT_CHARACTERS)
-    ticket = read_ticket(text.decode(errors="replace"))
-    own = join_cluster(Home(), ticket, arguments.name, arguments.address)
+    own = join_cluster(Home(), read_ticket(_ask_for_ticket()), arguments.name, arguments.address)
     result = {"head": own.head, "name": own.name, "address": own.address}
     print_result(arguments.json, result, f"{own.name} has joined the cluster at {own.head}.")
+
+
+def _ask_for_ticket() -> str:
+    if not sys.stdin.isatty():
+        return sys.stdin.buffer.read(_MAX_INPUT_CHARACTERS).decode(errors="replace")
+    with suppress(EOFError, UnicodeError):
+        return getpass("Paste the ticket (it is not shown): ")
+    return ""
 
 
 def _leave(arguments: argparse.Namespace) -> None:
