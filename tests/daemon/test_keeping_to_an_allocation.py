@@ -10,7 +10,7 @@ from tests.builders import node
 from tests.queue_driver import COMMAND
 from tests.standin.nvml import A100, H100_MIG, Fault
 from tests.standin.waiting import eventually, is_alive
-from wattshed.hardware.visible import hidden_gpus
+from wattshed.hardware.visible import hidden_gpus, outside_allocation
 from wattshed.model.measurements.readings import GpuReading, Reading
 from wattshed.node.agent.allocation import Allocation, find_allocation
 
@@ -63,6 +63,16 @@ def test_a_whole_card_has_its_number_beside_one_that_is_lost_or_sliced(make_cuda
     assert given(queue, queue.sh(VISIBLE, device=0)) == ["0"]
     # CUDA passes over both, as the meter learns in its first seconds.
     eventually(lambda: given(queue, queue.sh(VISIBLE, device=3)) == ["1"])
+
+
+def test_a_job_from_an_allocation_keeps_to_its_cards_under_a_daemon_outside(cards, queue):
+    queue.daemon_pid()
+    slurm = {"SLURM_JOB_ID": "41", "SLURM_JOB_GPUS": "2,3", "CUDA_VISIBLE_DEVICES": "0,1"}
+    queue.run("submit", "--gpus", 2, "--", "sh", "-c", VISIBLE, env=os.environ | slurm)
+    assert given(queue, 1) == ["2", "3"]
+    for seen, numbers in [(CARDS[:2], "0,1"), (CARDS, "2,3")]:  # Both inside; none is hidden.
+        said = {"CUDA_VISIBLE_DEVICES": numbers}
+        assert outside_allocation(seen, slurm | said) == said
 
 
 def test_a_queue_inside_an_allocation_keeps_to_it_across_a_restart(cards, queue):

@@ -7,7 +7,8 @@ from wattshed.model.measurements.readings import GpuReading
 from wattshed.model.text import quoted
 
 CUDA_VISIBLE, CUDA_ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
-VISIBILITY = CUDA_VISIBLE, "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_ROCR_VISIBLE = "ROCR_VISIBLE_DEVICES"
+VISIBILITY = CUDA_VISIBLE, "HIP_VISIBLE_DEVICES", _ROCR_VISIBLE
 
 
 def visible_gpus(
@@ -19,7 +20,7 @@ def visible_gpus(
         for vendor in ("nvidia", "amd")
     )
     # ROCm's runtime filters first, and HIP then numbers what is left.
-    amd = _filtered(amd, environment.get("ROCR_VISIBLE_DEVICES"))
+    amd = _filtered(amd, environment.get(_ROCR_VISIBLE))
     amd = _filtered(amd, environment.get("HIP_VISIBLE_DEVICES", environment.get(CUDA_VISIBLE)))
     return _filtered(nvidia, environment.get(CUDA_VISIBLE), every_slice) + amd
 
@@ -27,6 +28,26 @@ def visible_gpus(
 def hidden_gpus(gpus: Sequence[GpuReading], environment: Mapping[str, str]) -> set[str]:
     shown = visible_gpus(gpus, environment, every_slice=True)
     return {gpu.id for gpu in gpus} - {gpu.id for gpu in shown}
+
+
+def outside_allocation(
+    gpus: Sequence[GpuReading], environment: Mapping[str, str]
+) -> dict[str, str]:
+    """The variables that choose GPUs, for a process that sees `gpus`.
+
+    Slurm may hide the cards of other jobs and number the rest from 0. Its own list has the host's
+    numbers, which fit `gpus` unless we are inside too.
+    """
+    given = {name: environment[name] for name in VISIBILITY if name in environment}
+    is_amd = any(gpu.vendor == "amd" for gpu in gpus)
+    name = _ROCR_VISIBLE if is_amd and _ROCR_VISIBLE in given else CUDA_VISIBLE
+    listed = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS", "")
+    allocated, words = listed.split(","), given.get(name, "").split(",")
+    by_inner = {str(number): each for number, each in enumerate(allocated)}
+    is_outside = {str(gpu.index) for gpu in gpus}.issuperset(allocated)
+    if is_outside and by_inner.keys() >= set(words) and not set(allocated).issuperset(words):
+        given[name] = ",".join(map(by_inner.__getitem__, words))
+    return given
 
 
 def order_in_doubt(gpus: Sequence[GpuReading], environment: Mapping[str, str]) -> bool:
@@ -44,7 +65,7 @@ def environment_for(gpus: Sequence[GpuReading]) -> dict[str, str]:
     listed = ",".join(str(gpu.ordinal) if by_number else gpu.id for gpu in gpus)
     if gpus and gpus[0].vendor == "amd":
         renumbered = ",".join(map(str, range(len(gpus))))
-        return {"ROCR_VISIBLE_DEVICES": listed, "HIP_VISIBLE_DEVICES": renumbered}
+        return {_ROCR_VISIBLE: listed, "HIP_VISIBLE_DEVICES": renumbered}
     return {CUDA_ORDER: "PCI_BUS_ID", CUDA_VISIBLE: listed}
 
 

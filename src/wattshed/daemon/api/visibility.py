@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from wattshed.daemon.api.context import Call
 from wattshed.daemon.api.devices import device_labels
-from wattshed.hardware.visible import VISIBILITY, hidden_gpus
+from wattshed.hardware.visible import hidden_gpus, outside_allocation
 from wattshed.model.jobs.spec import JobSpec
 from wattshed.model.text import quoted
 from wattshed.node.agent.orders import without_queues_own
@@ -20,15 +20,15 @@ class Visibility:
 
     def __init__(self, call: Call, environment: Mapping[str, str]) -> None:
         own, node = without_queues_own(environment), call.nodes.get(call.caller.node)
-        given = {name: own[name] for name in VISIBILITY if name in own}
         devices = call.state.cluster.devices
         gpus = node.reading.gpus if node else ()
+        given = outside_allocation(gpus, own)
         here = [gpu.id for gpu in gpus if gpu.id in devices]
         self._hidden = tuple(sorted(hidden_gpus(gpus, given).intersection(here)))
         shown = device_labels(call.state.cluster, [id for id in here if id not in self._hidden])
         asks_for_none = any(value.strip() in _NO_GPU for value in given.values())
         self._is_for_cpu = bool(self._hidden) and not shown and asks_for_none
-        said = " ".join(f"{name}={quoted(value)}" for name, value in given.items())
+        said = " ".join(f"{name}={quoted(own[name])}" for name in given)
         self._note = f"With {said}, jobs may use {', '.join(shown) or 'no GPU'} here."
         self._notes = call.notes
 
