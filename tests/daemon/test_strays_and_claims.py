@@ -81,6 +81,18 @@ def test_the_neighbour_of_a_stray_of_its_own_user_pays_only_its_half(cards, queu
         assert ended["energy_source"]["gpu"] == "apportioned"
 
 
+def test_joules_that_an_outsider_had_a_part_in_are_an_estimate(cards, queue):
+    job = queue.python(ON_FIRST_CARD, device=0)
+    queue.read("up")
+    cards[0].add_process(os.getpid())
+    cards[0].energy_j += 1000
+    eventually(lambda: queue.show(job)["gpu_energy_j"])
+    queue.open()
+    ended = queue.finish(job)
+    assert ended["energy_source"]["gpu"] == "estimated"
+    assert ended["gpu_energy_j"] == pytest.approx(1000)
+
+
 def test_a_stray_on_the_card_of_another_users_job_is_stopped(cards, queue):
     with claims.take(Claimant(1, 7, 2_000_000_001), [cards[0].id]):
         ended = queue.finish(queue.python(ON_FIRST_CARD))

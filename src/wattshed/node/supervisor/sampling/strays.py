@@ -1,7 +1,8 @@
 """A job that works on a GPU that it was not given, and those that come onto its own.
 
 A card's joules are divided equally between whoever was given it, and each job that strays there.
-Both sides work that out from the same readings and claims, so it needs no daemon.
+Both sides work that out from the same readings and claims, so it needs no daemon. What an
+outsider beside a job draws cannot be told, so the job is charged it, and its figure is an estimate.
 """
 
 from collections import deque
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from wattshed.hardware.claims import Claims, announce, named
 from wattshed.host.processes import read_process
+from wattshed.metering.tally import TOLERANCE
 from wattshed.model.machines.device import STRAY_ADVICE, Claimant
 from wattshed.model.measurements.energy import Energy, weakest
 from wattshed.model.measurements.readings import GpuReading, Reading
@@ -35,11 +37,11 @@ class Strays:
         # By GPU, at the last reading: its total, and this job's part where it had no whole one.
         self._totals_j: dict[str, float | None] = {}
         self._parts: dict[str, float] = {}
-        self._elsewhere_j = self._visitors_j = 0.0
+        self._elsewhere_j = self._visitors_j = self._beside_outsiders_j = 0.0
 
     def add(self, reading: Reading, own_pids: Collection[int]) -> None:
         """List `own_pids` after the reading is taken."""
-        parts, claims, self.visiting = {}, None, []
+        parts, claims, self.visiting, with_outsiders = {}, None, [], set()
         for gpu in reading.gpus:
             pids = {each.pid for each in gpu.workers(self._ignored) if each.name}
             others = {pid for pid in pids if pid not in own_pids}
@@ -49,12 +51,19 @@ class Strays:
                 parts[gpu.id] = 1 / self._parties(gpu, others, claims)
                 if not is_given:
                     self._visit(gpu, claims, reading.uptime_s)
-        self._charge(reading.gpus, parts)
+                # With none of its own there, they may be its container's or its MPS server's.
+                elif pids - others and None in _claimants(others, claims):
+                    with_outsiders.add(gpu.id)
+        self._charge(reading.gpus, parts, with_outsiders)
         self.release(seen_before_s=reading.uptime_s - LINGER_S)
 
     def without_visitors(self, given: Energy) -> Energy:
         """From the total of the cards that it was given."""
-        return _corrected(given, -self._visitors_j) if given.gpu_j is not None else given
+        if given.gpu_j is None:
+            return given
+        if self._beside_outsiders_j > given.gpu_j * TOLERANCE:
+            given = replace(given, gpu_source="estimated")
+        return _corrected(given, -self._visitors_j)
 
     def with_visits(self, own: Energy) -> Energy:
         is_unknown = self._given and own.gpu_j is None
@@ -69,7 +78,7 @@ class Strays:
     def _parties(self, gpu: GpuReading, others: Collection[int], claims: Claims) -> int:
         """Its holders count as one, as do outsiders on a card that nobody holds."""
         holders = set(claims.holders(gpu.id))
-        present = {claims.behind(pid) for pid in others if read_process(pid)}
+        present = _claimants(others, claims)
         strays = (present | {self._own}) - holders - {None}
         return len(strays) + bool(holders or None in present)
 
@@ -85,7 +94,9 @@ class Strays:
             whose = named(victims[0], self._own.queue)
             self.intrusion = f"stopped for working on gpu{gpu.index}, which was given to {whose}"
 
-    def _charge(self, gpus: Collection[GpuReading], parts: dict[str, float]) -> None:
+    def _charge(
+        self, gpus: Collection[GpuReading], parts: dict[str, float], with_outsiders: set[str]
+    ) -> None:
         """The time between two readings is divided if either of them found the card so."""
         for gpu in gpus:
             before_j, self._totals_j[gpu.id] = self._totals_j.get(gpu.id), gpu.energy_j
@@ -94,9 +105,15 @@ class Strays:
                 used_j = max(gpu.energy_j - before_j, 0.0)
                 if gpu.id in self._given:
                     self._visitors_j += used_j * (1 - min(found))
+                    self._beside_outsiders_j += used_j * (gpu.id in with_outsiders)
                 else:
                     self._elsewhere_j += used_j * min(found)
         self._parts = parts
+
+
+def _claimants(pids: Collection[int], claims: Claims) -> set[Claimant | None]:
+    """None stands for an outsider."""
+    return {claims.behind(pid) for pid in pids if read_process(pid)}
 
 
 def _corrected(energy: Energy, by_j: float) -> Energy:
