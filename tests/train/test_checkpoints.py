@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -200,6 +201,17 @@ def test_a_file_in_place_of_the_folder_is_refused_before_training(tmp_path):
     (tmp_path / "a").write_text("mine")
     with pytest.raises(BadInputError, match="it is a file"):
         trainer(checkpoint=tmp_path / "a")
+
+
+def test_a_run_with_another_learning_rate_does_not_pass_for_the_first(tmp_path):
+    first = trained(batches(4), checkpoint=tmp_path)
+    first.optimizer.param_groups[0]["lr"] = 0.001
+    first.save()
+    faster = partial(torch.optim.SGD, lr=0.5, momentum=0.9)
+    with pytest.raises(BadInputError, match=r"began with lr 0\.05, and this run has 0\.5"):
+        trainer(optimizer=faster, checkpoint=tmp_path)
+    for options in ({}, {"optimizer": faster, "learners": 8}):
+        assert trainer(checkpoint=tmp_path, **options).optimizer.param_groups[0]["lr"] == 0.001
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

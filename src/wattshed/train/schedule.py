@@ -5,6 +5,7 @@ scheduler or by hand, is passed on to the learners before the next round.
 """
 
 import inspect
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from wattshed.train.options import Options
 
 # A rate that stood still and then fell to this share of itself has dropped. A smooth decay has not.
 _DROP = 0.8
+Numbers = dict[str, tuple[float, ...]]  # of one group of parameters, by option
 
 
 class Schedule:
@@ -25,6 +27,7 @@ class Schedule:
         self._passed_on = [dict(group) for group in optimizer.param_groups]
         self._steady = False
         self.scheduler = options.scheduler(optimizer) if options.scheduler else None
+        self.first_numbers = list(map(_first_numbers, optimizer.param_groups))
         vars(optimizer)["_opt_called"] = True  # Or the scheduler warns that it has never stepped.
         cyclic = isinstance(self.scheduler, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
         self._unit = options.scheduler_unit or ("batch" if cyclic else "epoch")
@@ -86,3 +89,15 @@ class Schedule:
 
 def _options(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+
+def _first_numbers(group: dict[str, Any]) -> Numbers:
+    """A scheduler's first rate may follow the run's length, so the one that it was given counts."""
+    options = {**group, "lr": group.get("initial_lr", group.get("lr"))}
+    options.pop("initial_lr", None)
+    listed = {key: each if isinstance(each, tuple) else (each,) for key, each in options.items()}
+    return {
+        key: tuple(map(float, values))
+        for key, values in listed.items()
+        if all(isinstance(each, Real) and not isinstance(each, bool) for each in values)
+    }

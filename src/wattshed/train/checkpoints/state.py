@@ -45,8 +45,12 @@ def capture(run: TrainingRun) -> dict[str, Any]:
 
 
 def restore(run: TrainingRun, state: dict[str, Any]) -> None:
-    check_identity(_identity(run), state["identity"])
     setup, transport = run.setup, run.setup.transport
+    ranks = len(state["ranks"])
+    is_alike = ranks == transport.ranks and (
+        setup.options.learners in ("auto", len(state["learners"]) // ranks)
+    )
+    check_identity(_identity(run), state["identity"], is_resized=not is_alike)
     central.load(setup.model, state["model"])
     run.position = Position(**state["position"])
     run.mark_published()
@@ -56,7 +60,7 @@ def restore(run: TrainingRun, state: dict[str, Any]) -> None:
     if run.average is not None:
         saved = state["moving_average"]
         run.average.weights.copy_(state["latest"] if saved is None else saved)
-    if len(state["ranks"]) != transport.ranks:
+    if ranks != transport.ranks:
         setup.criterion.load_state(state["ranks"][0]["objective"])
         run.own_batches_in_epoch = run.position.batches_in_epoch // transport.ranks
         return
