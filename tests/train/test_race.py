@@ -1,11 +1,17 @@
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.train.toys import batches, gap, loss, mlp, sgd
 from wattshed import BadInputError
+from wattshed.model.measurements.readings import GpuReading
 from wattshed.train import Race, race
 from wattshed.train.fitting import Evaluation
+from wattshed.train.racing import _TrialTrainer
 from wattshed.train.standings import Trial
 
 pytestmark = pytest.mark.filterwarnings("error:.*too short for the sensors")
@@ -81,3 +87,17 @@ def test_the_page_plots_time_and_joules_and_labels_an_estimate(tmp_path):
 def test_a_race_that_was_over_at_once_says_so():
     result = Race(0.9, False, [Trial("quick", "reached", 0.002, 0.1, {}, "loop", [])])
     assert "quick, in 2ms. That is too short" in str(result)
+
+
+def test_only_the_card_that_it_trains_on_is_metered(monkeypatch):
+    cards = [GpuReading(f"GPU-{n}a", "nvidia", n, "A100", f"GPU-{n}a", ordinal=n) for n in range(3)]
+    sampler = SimpleNamespace(sample=lambda: SimpleNamespace(gpus=cards))
+    monkeypatch.setattr(sys.modules["wattshed.metering.measure"], "Sampler", lambda _: sampler)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
+    trainer = _TrialTrainer(mlp(), sgd, loss, device="cpu", quiet=True)
+    assert trainer.gpus() == []
+    trainer._transport.device = torch.device("cuda", 1)
+    for uuid, card in [("0a", "GPU-0a"), ("of a kind that is no id", "GPU-2a")]:
+        properties = Mock(return_value=SimpleNamespace(uuid=uuid))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+        assert trainer.gpus() == [card]

@@ -116,6 +116,13 @@ def measure(
     return measurement if function is None else measurement(function)
 
 
+def cuda_device_ids(number: int, uuid: str) -> list[str]:
+    """For `devices`: the card that PyTorch knows by these. Not every UUID is a card's id."""
+    listed = Sampler(_surveyor(os.getpid()).survey).sample().gpus
+    found = [gpu for gpu in listed if gpu.id.endswith(uuid)]
+    return [gpu.id for gpu in found or visible_gpus(listed, os.environ)[number:][:1]]
+
+
 class _Recording:
     """One open window, and the thread that samples it."""
 

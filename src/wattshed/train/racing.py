@@ -2,6 +2,7 @@
 
 import copy
 import math
+import socket
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from wattshed.client.progress import progress
-from wattshed.metering.measure import Measurement, measure
+from wattshed.metering.measure import Measurement, cuda_device_ids, measure
 from wattshed.model.errors import BadInputError
 from wattshed.train.batches import Batch, joined
 from wattshed.train.feed import length_of, loading_options
@@ -51,6 +52,15 @@ class _Entry:
 class _TrialTrainer(Trainer):
     _reports_to_queue = False  # The race reports its trials instead.
 
+    def gpus(self) -> list[str]:
+        """Those of this host's ranks."""
+        own = []
+        if self.device.type == "cuda":
+            uuid = torch.cuda.get_device_properties(self.device).uuid
+            own = cuda_device_ids(self.device.index, str(uuid))
+        ranks = self._transport.exchange((here := socket.gethostname(), own))
+        return [gpu for host, gpus in ranks if host == here for gpu in gpus]
+
 
 def race(
     model: nn.Module,
@@ -83,7 +93,7 @@ def race(
     rounds_per_check = math.ceil(_batches_per_check(loader, evaluate_every) / learners)
     Options(optimizer, loss, moving_average=moving_average)  # Checked before they are wrapped.
 
-    def trainer_for(entry: _Entry) -> Trainer:
+    def trainer_for(entry: _Entry) -> _TrialTrainer:
         return _TrialTrainer(
             copy.deepcopy(model),
             lambda parameters: _with_lr_scaled(optimizer(parameters), entry.lr_factor),
@@ -113,8 +123,7 @@ def race(
 
     def run(entry: _Entry) -> Trial:
         trainer = trainer_for(entry)
-        gpus: list[str] | None = [] if trainer.device.type == "cpu" else None
-        with warnings.catch_warnings(), measure(devices=gpus) as used:
+        with warnings.catch_warnings(), measure(devices=trainer.gpus()) as used:
             # The verdict says so once, for the whole race.
             warnings.filterwarnings("ignore", "wattshed.measure: .* too short")
             result = fit(trainer, entry.batch_factor, time_limit_s)
