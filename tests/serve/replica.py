@@ -211,6 +211,7 @@ class Replica(ThreadingHTTPServer):
 if __name__ == "__main__":
     server = Replica(int(sys.argv[1]), *sys.argv[2:])
     server.model = os.environ.get("REPLICA_MODEL", "tiny")
+    server.key = os.environ.get("VLLM_API_KEY")
     server.has_sleep_mode = "REPLICA_KEEPS" in os.environ
     if "REPLICA_CUDA" in os.environ:
         cuda = ctypes.CDLL("libcuda.so.1")

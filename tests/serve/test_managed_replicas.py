@@ -102,6 +102,24 @@ def test_a_quiet_service_lends_its_gpu_to_training_and_takes_it_back(one_card, q
     assert queue.read("attempt2") == step
 
 
+def test_a_gateways_key_guards_its_replicas_ports_too(queue):
+    queue.open("loaded")
+    key = {"authorization": "Bearer hunter2"}
+    gateway, process = start(queue, "", top='api_key = "hunter2"')
+    direct = Front(f"http://127.0.0.1:{gateway.post(**key).headers['x-port']}")
+    assert (direct.post().status, direct.post(**key).status) == (401, 401)
+    process.kill()
+    process.wait()
+    gateway, process = start(queue, "", top='api_key = "hunter2"')
+    adopted = gateway.post(**key)
+    assert (adopted.status, adopted.headers["x-port"]) == (200, str(direct.port))
+    stop(process)
+    gateway, process = start(queue, 'api_key = "hunter2"')
+    direct = Front(f"http://127.0.0.1:{gateway.post().headers['x-port']}")
+    assert [each.status for each in (direct.post(), direct.post(**key))] == [401, 200]
+    stop(process)
+
+
 def test_after_a_crash_a_gateway_adopts_its_replicas_or_cancels_outdated_ones(queue):
     queue.open("loaded")
     gateway, process = start(queue, "")

@@ -24,6 +24,8 @@ class Url(NamedTuple):
     path: str
 
 
+# The key that a gateway will send to a replica that it starts.
+KEY_VARIABLE = "WATTSHED_JOB_API_KEY"
 DEFAULT_LISTEN = Address("127.0.0.1", 8000)
 
 _USUAL_PORTS = {"http": 80, "https": 443, "grpc": 8001}

@@ -54,6 +54,13 @@ def body(**changes):
     return json.dumps({"inputs": [{key: v for key, v in x.items() if v is not None}]}).encode()
 
 
+def test_as_a_managed_replica_it_wants_the_key_that_its_gateway_gave_it(path, monkeypatch):
+    monkeypatch.setenv("WATTSHED_JOB_API_KEY", "hunter2")
+    with backend(path) as (url, _):
+        assert call(url, "POST", INFER, body())[0] == 401
+        assert call(url, "POST", INFER, body(), {"authorization": "Bearer hunter2"})[0] == 200
+
+
 def test_tritonclient_reads_health_metadata_and_config(client):
     assert client.is_server_live() and client.is_server_ready()
     assert client.is_model_ready("net") and client.is_model_ready("net", "1")

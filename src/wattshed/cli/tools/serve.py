@@ -12,7 +12,7 @@ from wattshed.cli.parsing import Parser, whole_number
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import counted
 from wattshed.model.units import format_energy, format_request_energy
-from wattshed.serve.addresses import DEFAULT_LISTEN, is_loopback, parse_listen
+from wattshed.serve.addresses import DEFAULT_LISTEN, KEY_VARIABLE, is_loopback, parse_listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,15 +64,16 @@ def _serve_model(arguments: argparse.Namespace) -> None:
     from wattshed.serve.backend import serve_model
 
     host, port = arguments.listen or DEFAULT_LISTEN
+    api_key = os.fsencode(os.environ.get(KEY_VARIABLE, ""))
 
     def announce(serving: Serving) -> None:
         print(serving.url, flush=True)
         note(f"{serving.name} runs on {serving.device}, at /v2/models/{serving.name}/infer")
-        if not is_loopback(host):
+        if not (api_key or is_loopback(host)):
             warn("other machines can reach this model, with no key.")
 
     given = {key: value for key in _MODEL_OPTIONS if (value := getattr(arguments, key)) is not None}
-    serve_model(arguments.file, host, port, on_listening=announce, **given)
+    serve_model(arguments.file, host, port, key=api_key, on_listening=announce, **given)
 
 
 def _serve_service(arguments: argparse.Namespace) -> None:

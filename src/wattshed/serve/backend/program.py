@@ -20,7 +20,7 @@ from wattshed.serve.backend.batcher import Batcher, Outcome, QueuedRequest, Stac
 from wattshed.serve.backend.messages import MAX_BODY_BYTES, VERSION, Inference, TooLargeError
 from wattshed.serve.backend.model import Device, OnnxModel, RunError
 from wattshed.serve.http import Limits, Request, Server, run, stop_signal
-from wattshed.serve.http.request import RETRY
+from wattshed.serve.http.request import RETRY, require_key
 from wattshed.serve.tensors import TensorSpec
 
 MAX_BATCH = 32
@@ -48,6 +48,7 @@ def serve_model(
     name: str | None = None,
     device: Device = "auto",
     max_batch: int = MAX_BATCH,
+    key: bytes | None = None,
     on_listening: Callable[[Serving], object] = lambda serving: None,
 ) -> None:
     """Call it on the main thread. After a signal, requests that have arrived are still answered."""
@@ -64,7 +65,8 @@ def serve_model(
     async def serve() -> None:
         stop = stop_signal()
         routes = Routes(model, model_name, max_batch if model.can_batch else 1)
-        server = Server(routes.handle, Limits(max_body_bytes=MAX_BODY_BYTES))
+        screen = partial(require_key, key) if key else None
+        server = Server(routes.handle, Limits(max_body_bytes=MAX_BODY_BYTES), screen)
         try:
             bound = await server.listen(host, port)
             url = f"http://{Address(host, bound)}"

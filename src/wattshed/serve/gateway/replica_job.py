@@ -187,7 +187,7 @@ class ReplicaJob:
             metered = bool(devices) and all(each["power_w"] is not None for each in devices)
             self._endpoint = self._dispatcher.add(
                 f"job {self.id}",
-                Listed(address),
+                Listed(address, api_key=self.owner.table.api_key),
                 types,
                 metered,
                 self.owner.group,

@@ -1,7 +1,6 @@
 """What the gateway answers by itself, and what it passes on."""
 
 import asyncio
-import hmac
 import json
 import re
 from collections.abc import Callable, Coroutine
@@ -18,7 +17,7 @@ from wattshed.serve.gateway.groups import Group
 from wattshed.serve.gateway.request_fields import key_of, model_of
 from wattshed.serve.http.client import is_lasting
 from wattshed.serve.http.framing import RefusalError
-from wattshed.serve.http.request import RETRY, Request
+from wattshed.serve.http.request import RETRY, Request, require_key
 
 _READS = (b"GET", b"HEAD", b"OPTIONS")
 _LIVE, _READY = (b"/v2/health/live",), (b"/health", b"/v1/health", b"/v2/health/ready")
@@ -53,13 +52,10 @@ class Routes:
 
     def screen(self, request: Request) -> None:
         """Check the key before the body is read, so that a client without it cannot fill memory."""
-        scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key):
-            return
         is_probe = request.method in _READS and request.path in _LIVE + _READY
         is_open = is_probe or _is_preflight(request)
         if not is_open or request.headers.keys() & {b"content-length", b"transfer-encoding"}:
-            raise RefusalError(401, "This needs the API key, as Authorization: Bearer KEY.")
+            require_key(self._key, request)
 
     def handle(self, request: Request) -> None:
         groups = self._dispatcher.groups

@@ -1,5 +1,6 @@
 """A service file: where to listen, the SLO, and the replicas."""
 
+import hmac
 import os
 import re
 from contextvars import ContextVar
@@ -90,17 +91,20 @@ _Timeout = Annotated[float, read_positive_duration]
 _Models = Annotated[tuple[str, ...], _models]
 
 
-class _Shared(Struct, kw_only=True):
-    """The keys that both the service and a replica have."""
-
+class _Keyed(Struct, kw_only=True):
     api_key: Annotated[str, _key] | None = None
     api_key_file: Annotated[str, lambda v: _key(read_text(_path(v), _MAX_BYTES))] | None = None
-    load_result: Annotated[LoadResult, lambda value: read_result(_path(value))] | None = None
 
     def __post_init__(self) -> None:
         if self.api_key and self.api_key_file:
             raise BadInputError("give api_key or api_key_file, not both.")
         self.api_key, self.api_key_file = self.api_key or self.api_key_file, None
+
+
+class _Shared(_Keyed, kw_only=True):
+    """The keys that both the service and a listed replica have."""
+
+    load_result: Annotated[LoadResult, lambda value: read_result(_path(value))] | None = None
 
 
 class Listed(_Shared):
@@ -111,7 +115,7 @@ class Listed(_Shared):
     models: _Models = field(default=(), name="model")
 
 
-class Managed(Struct):
+class Managed(_Keyed, kw_only=True):
     """Replicas that are jobs in the queue."""
 
     command: Any = None
@@ -124,6 +128,7 @@ class Managed(Struct):
     other_keys: dict[str, Any] = {}  # the job's options
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if "{port}" not in str(self.command):
             raise BadInputError(
                 'it needs a command with {port}, as in "vllm serve M --port {port}".'
@@ -195,8 +200,15 @@ def read_service(path: str, listen: Address | None = None) -> Service:
         file.listen = listen or file.listen
         file.policy = file.policy or ("pack" if file.slo else "least-loaded")
         file.queue_timeout_s = file.queue_timeout_s or usual_wait_s
+        for table in file.managed:
+            table.api_key = table.api_key or (file.api_key and _replicas_key(file.api_key))
         _check(file)
     return Service(path=path, **asdict(file))
+
+
+def _replicas_key(gateways: str) -> str:
+    """The same after a crash, for replicas that are adopted, and of no use at the gateway."""
+    return hmac.new(gateways.encode(), b"wattshed replica", "sha256").hexdigest()
 
 
 def _check(file: _File) -> None:

@@ -14,10 +14,13 @@ from wattshed.config.jobs.drafts import Drafter
 from wattshed.model.errors import BadInputError, WattshedError, located
 from wattshed.model.jobs.job import ENDED_STATES, State
 from wattshed.model.views import DeviceView, JobView, ServiceView
+from wattshed.serve.addresses import KEY_VARIABLE
 from wattshed.serve.gateway.learned import digest
 from wattshed.serve.gateway.service_file import Managed
 
 _UNFINISHED = [state for state in get_args(State) if state not in ENDED_STATES]
+# Where vLLM, llama.cpp and our own server look. In a command, `ps` would show it.
+_KEY_VARIABLES = "VLLM_API_KEY", "LLAMA_API_KEY", KEY_VARIABLE
 
 
 class ServiceJobs:
@@ -31,16 +34,17 @@ class ServiceJobs:
         stem = re.sub(r"\W+", "_", os.path.splitext(os.path.basename(path))[0])[:40]
         self._prefix = f"serve-{stem}-{who[:8]}-"
         self._connection = Connection(Home())
-        self._drafter = Drafter()
         self.groups: list[str] = []  # one for each table
         self._batches = {}
         for number, table in enumerate(tables, start=1):
-            what = digest(table.command, table.other_keys, os.getcwd())[:4]
+            drafter, keys = Drafter(), [table.api_key] if table.api_key else []
+            drafter.environment |= {name: key for name in _KEY_VARIABLES for key in keys}
+            what = digest(table.command, table.other_keys, os.getcwd(), *keys)[:4]
             group = self._prefix + what + (digest(table.models)[:8] if table.models else "")
             name = table.models[0].rpartition("/")[2] if table.models else ""
             options = {"name": name or stem, **table.other_keys, "group": group, "service": True}
             with located(place := f"{path}: managed" + f" {number}" * (len(tables) > 1)):
-                self._batches[group] = place, self._drafter.draft(table.command, options)
+                self._batches[group] = drafter, [(place, drafter.draft(table.command, options))]
             self.groups.append(group)
         # An abstract socket's name is free again when its holder dies, however that happens.
         self._claim = socket.socket(socket.AF_UNIX)
@@ -53,10 +57,10 @@ class ServiceJobs:
     def check(self) -> None:
         """Refuse now what the queue would refuse at the first request."""
         for batch in self._batches.values():
-            submit_drafts(self._connection, self._drafter, [batch], dry_run=True)
+            submit_drafts(self._connection, *batch, dry_run=True)
 
     def start(self, group: str) -> int:
-        return submit_drafts(self._connection, self._drafter, [self._batches[group]])[0]["id"]
+        return submit_drafts(self._connection, *self._batches[group])[0]["id"]
 
     def find(self) -> list[JobView]:
         """Its unfinished jobs, with those of an older service file."""

@@ -1,6 +1,7 @@
 """One request, and the ways to answer it."""
 
 import asyncio
+import hmac
 import json
 from collections.abc import Callable
 from http import HTTPStatus
@@ -160,3 +161,9 @@ def error_body(path: bytes, status: int, message: str) -> bytes:
         return json.dumps({"error": message}).encode()
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return json.dumps({"error": {"message": message, "type": kind, "code": status}}).encode()
+
+
+def require_key(key: bytes, request: Request) -> None:
+    scheme, _, given = request.headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), key):
+        raise RefusalError(401, "This needs the API key, as Authorization: Bearer KEY.")
