@@ -46,6 +46,31 @@ def test_a_script_gives_the_step_of_its_factory_and_leaves_no_file(run, name, st
     assert (script["steps"], profile.work, len(profile.curves)) == (steps, steps, len(GPUS))
 
 
+SHARED_KEYS = """
+import torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        query = super().forward(x)
+        key = query[:, :2]
+        return torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+def factory():
+    return Net(64, 64).half(), torch.empty(1, 8, 32768, 64).half()
+if __name__ == "__main__":
+    net, x = (each.cuda() for each in factory())
+    optimizer = torch.optim.SGD(net.parameters())
+    for _ in range(3):
+        net(x).mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("what", [["net.py:factory", "--train"], ["--", sys.executable, "net.py"]])
+def test_attention_that_an_older_gpu_cannot_fuse_takes_its_memory_there(run, what):
+    Path("net.py").write_text(SHARED_KEYS)
+    found = run("--gpu", "T4,RTX 3090,V100", *what)["predictions"]
+    assert [one["fits"] for one in found] == [False, True, False]
+
+
 def test_a_script_that_branches_on_activations_is_told_the_line(run):
     Path("train.py").write_text(
         """import torch

@@ -5,7 +5,8 @@
 `occupancy_network` is DNN-occu, with `launch_shapes` to fall back on. Both networks read `features`
 and load from `weights`. `memory` replays the allocations. `predictor` joins them into a `forecast`,
 with the ranges in `coverage`, and `tables` prints it. `remedies` says what would make a step fit.
-`script/` gets the graph from a training script. `calibrating` measures a machine's `calibration`.
+`older_gpus` has it traced again where they need that. `script/` gets the graph from a training
+script. `calibrating` measures a machine's `calibration`.
 
 `occupancy/` works without torch, so the public names load on first use.
 """

@@ -13,6 +13,7 @@ from torch import nn
 from wattshed.model.errors import BadInputError, located
 from wattshed.model.machines.gpu_specs import GpuSpec
 from wattshed.model.text import quoted
+from wattshed.predict.capture.fused import before_ampere
 from wattshed.predict.capture.sources import Source, StepOptions, source_of
 from wattshed.predict.capture.tuning import Tuning
 from wattshed.predict.forecast import Forecast
@@ -28,6 +29,7 @@ from wattshed.predict.graph import (
     Quantization,
 )
 from wattshed.predict.model_names import place_of
+from wattshed.predict.older_gpus import forecast_by_age
 from wattshed.predict.predictor import Predictor
 from wattshed.predict.remedies import Remedies
 
@@ -85,11 +87,18 @@ def predict(
         if not graph.nodes:
             raise BadInputError("the model does no work on its input.")
         predictor = Predictor()
-        forecast = predictor.forecast(graph, specs, _marked(source, step, graph), notes)
-        if remedies:
-            finder = Remedies(source, asked, graph, predictor.memory)
-            for gpu, one in zip(specs, forecast, strict=True):
-                one.would_fit.extend([] if one.fits else finder.for_gpu(gpu, one.largest_batch))
+
+        def forecast_for(gpus: list[GpuSpec], again: bool) -> Forecast:
+            with before_ampere(again):
+                own = source.capture(step) if again else graph
+                part = predictor.forecast(own, gpus, _marked(source, step, own), notes)
+            if remedies:
+                finder = Remedies(source, asked, own, predictor.memory)
+                for gpu, one in zip(gpus, part, strict=True):
+                    one.would_fit.extend([] if one.fits else finder.for_gpu(gpu, one.largest_batch))
+            return part
+
+        forecast = forecast_by_age(graph, specs, forecast_for)
     for note in forecast.warnings:
         warnings.warn(note, stacklevel=2)
     return replace(forecast, accumulate=accumulate)

@@ -6,10 +6,12 @@ from typing import Literal
 
 from wattshed.model.errors import BadInputError
 from wattshed.model.machines.gpu_specs import GpuSpec
+from wattshed.predict.capture.fused import before_ampere
 from wattshed.predict.capture.sources import Source, StepOptions
 from wattshed.predict.forecast import Remedy
 from wattshed.predict.graph import Graph
 from wattshed.predict.memory import Footprint, MemoryModel, footprint_of
+from wattshed.predict.older_gpus import is_older
 
 _Change = Literal["half", "batch", "checkpointing", "lora", "8bit", "4bit", "tokens"]
 
@@ -39,9 +41,10 @@ class Remedies:
     ) -> None:
         self._source, self._graph, self._memory = source, graph, memory
         self._step = step._replace(batch=graph.batch)
-        self._footprints: dict[StepOptions, Footprint | None] = {
-            source.with_usual_precision(self._step): footprint_of(graph)
-        }
+        # By whether the GPU is from before Ampere too. `graph` suits every GPU that is asked for.
+        self._footprints: dict[tuple[StepOptions, bool], Footprint | None] = dict.fromkeys(
+            product([source.with_usual_precision(self._step)], (False, True)), footprint_of(graph)
+        )
 
     def for_gpu(self, gpu: GpuSpec, largest_batch: int | None) -> list[Remedy]:
         """None has a change in it that an earlier one shows to be needless."""
@@ -89,12 +92,13 @@ class Remedies:
         step = self._source.with_usual_precision(step)
         if self._least_bytes(step) > gpu.memory_bytes:
             return None
-        if step not in self._footprints:
+        if (key := (step, is_older(gpu))) not in self._footprints:
             try:
-                self._footprints[step] = footprint_of(self._source.capture(step))
+                with before_ampere(is_older(gpu)):
+                    self._footprints[key] = footprint_of(self._source.capture(step))
             except BadInputError:  # Such as LoRA on a model with no linear layers.
-                self._footprints[step] = None
-        footprint = self._footprints[step]
+                self._footprints[key] = None
+        footprint = self._footprints[key]
         if not footprint or self._memory.needed_bytes(footprint, gpu) > gpu.memory_bytes:
             return None
         return round(self._memory.peak_bytes(footprint, gpu))

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any, get_args
 
 import msgspec
@@ -34,6 +35,7 @@ from wattshed.predict.graph import (
     Quantization,
 )
 from wattshed.predict.model_names import FORMS, ModelName, parse_model_name, place_of
+from wattshed.predict.older_gpus import forecast_by_age
 from wattshed.predict.script.running import trace_script
 from wattshed.predict.tables import render_forecast
 
@@ -145,9 +147,16 @@ def _of_script(arguments: argparse.Namespace, gpus: list[GpuSpec]) -> tuple[Fore
     _refuse(arguments, [name for name in _OF_A_MODEL if name != "train"], "a script")
     check_outputs({"--save-profile": arguments.save_profile}, paths_in(arguments.script))
     predictor = wattshed.predict.load("predictor").Predictor()
-    graph, traced = trace_script(arguments.script, arguments.time_limit or _TIME_LIMIT_S)
+    trace = partial(trace_script, arguments.script, arguments.time_limit or _TIME_LIMIT_S)
+    graph, traced = trace()
     notes = traced.warnings + ([] if arguments.steps else traced.doubts)
-    forecast = predictor.forecast(graph, gpus, None, notes)
+    forecast = forecast_by_age(
+        graph,
+        gpus,
+        lambda some, again: predictor.forecast(
+            trace(before_ampere=True)[0] if again else graph, some, None, notes
+        ),
+    )
     return replace(forecast, accumulate=traced.accumulate), arguments.steps or traced.steps
 
 

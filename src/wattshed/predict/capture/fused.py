@@ -1,6 +1,8 @@
 """Calls that CUDA runs as one kernel or a few, and that a CPU splits into many operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -9,6 +11,16 @@ from torch.nn import functional
 
 _FLASH_MAX_WIDTH = 256
 _ALIGNMENT_BYTES = 16
+_is_before_ampere = ContextVar("is_before_ampere", default=False)
+
+
+@contextmanager
+def before_ampere(is_so: bool) -> Iterator[None]:
+    token = _is_before_ampere.set(is_so)
+    try:
+        yield
+    finally:
+        _is_before_ampere.reset(token)
 
 
 def _attention(
@@ -21,9 +33,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """The kernel that `scaled_dot_product_attention` would choose on a recent GPU."""
+    """The kernel that `scaled_dot_product_attention` would choose."""
     operands = (query, key, value)
     fusable = all(t.dim() == 4 and t.stride(-1) == 1 and len(t) == len(query) for t in operands)
+    if fusable and _is_before_ampere.get():
+        # Flash then stands for the efficient kernel, as it did when the labels were traced.
+        fusable = query.dtype != torch.bfloat16 and query.shape[1] == key.shape[1]
     if fusable and query.shape[-1] == key.shape[-1] and key.shape[:3] == value.shape[:3]:
         width = query.shape[-1]
         half = query.element_size() == 2

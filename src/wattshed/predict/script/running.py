@@ -56,12 +56,14 @@ class Traced(Struct, frozen=True, omit_defaults=True):
     unprotected: str | None = None
 
 
-def trace_script(command: Sequence[str], time_limit_s: float) -> tuple[Graph, Traced]:
+def trace_script(
+    command: Sequence[str], time_limit_s: float, before_ampere: bool = False
+) -> tuple[Graph, Traced]:
     python, words = _as_python(command)
     ours = "\n".join(os.path.dirname(module.__path__[0]) for module in (wattshed, msgspec))
     with tempfile.TemporaryFile() as answer:
         descriptor = str(answer.fileno())
-        inside = [*python, "-c", _START, ours, descriptor, *words]
+        inside = [*python, "-c", _START, ours, descriptor, str(int(before_ampere)), *words]
         sandbox = python_command("wattshed.predict.script.sandbox", descriptor, *_folders(words))
         status, tail = _run([*sandbox, "--", *inside], answer.fileno(), time_limit_s)
         answer.seek(0)

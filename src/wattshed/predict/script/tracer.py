@@ -16,6 +16,7 @@ import msgspec
 from wattshed.model.errors import BadInputError
 from wattshed.model.text import printable
 from wattshed.predict.capture.errors import cause_of
+from wattshed.predict.capture.fused import before_ampere
 from wattshed.predict.capture.libraries import patch_torchvision
 from wattshed.predict.script import stand_ins
 from wattshed.predict.script.running import Traced
@@ -41,14 +42,14 @@ _NO_STEP = (
 )
 
 
-def main(descriptor: str, *words: str) -> NoReturn:
+def main(descriptor: str, is_older: str, *words: str) -> NoReturn:
     answer = partial(_answer, int(descriptor))
     patch_torchvision()
     watcher = Watcher(answer)
     stand_ins.install(watcher.warnings)
     threading.excepthook = partial(_thread_failed, answer)
     try:
-        with watcher.cuda, watcher.recorder:
+        with before_ampere(is_older == "1"), watcher.cuda, watcher.recorder:
             _run(words)
     except SystemExit as ending:
         if ending.code:
