@@ -1,24 +1,27 @@
-"""Add samples of what `serve` and `predict` store to a release's folder, as `make_samples` does.
+"""Add samples of what `serve`, `predict` and a cluster's member store to a release's folder.
 
     sudo python -m tests.released.make_tool_samples 0.2
 
 The gateways are the real program, with stand-in replicas and cards. The calibration is the real
-command's, on a stand-in card and clock.
+command's, on a stand-in card and clock. The member and its head are real daemons, without Ray.
 """
 
 import json
 import shutil
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
 from tests.predict.test_calibration import stand_in_card
+from tests.queue_driver import Queue
 from tests.serve import replica
+from tests.standin.cable import Cable, enrol, path_without_ray
 from tests.standin.machines import Network
 from tests.standin.nvml import A100, Nvml, build_library
+from tests.standin.waiting import eventually
 from wattshed.cli.main import main
 from wattshed.predict.calibration import calibration_path
 
@@ -27,6 +30,11 @@ SERVICES = {
     "listed": '[[replica]]\nurl = "127.0.0.1:8001"\ndevices = [0]',
     "managed": f'[[managed]]\nmodel = "tiny"\ncommand = {json.dumps([*REPLICA, "{port}"])}',
 }
+HEAD_SETTINGS = """
+power = {max_slowdown = "5%", clock_ceilings = "never"}
+suspend.allow = true
+node.birch = {budget_w = 900, exclude_devices = [0], ignore_processes = ["nvtop"]}
+"""
 TRAFFIC = """
 import subprocess, sys, time, urllib.request
 replica = subprocess.Popen([*sys.argv[1:], "8001"])
@@ -68,8 +76,26 @@ def make_calibration(scratch, sample):
         shutil.copyfile(calibration_path(), sample)
 
 
+def make_member(scratch, sample):
+    with pytest.MonkeyPatch.context() as monkeypatch, ExitStack() as stack:
+        monkeypatch.setenv("PYTHONPATH", path_without_ray())
+        homes = []
+        for name, role in [("alder", "head"), ("birch", "member")]:
+            (folder := Path(scratch, role)).mkdir()
+            queue = stack.enter_context(closing(Queue(folder, monkeypatch)))
+            queue.configure(HEAD_SETTINGS if role == "head" else "")
+            enrol(queue.home, name, role, "127.0.0.2")
+            queue.run("daemon", "start")
+            homes.append(queue.home)
+        stack.callback((cable := Cable(*homes)).cut)
+        cable.plug()
+        eventually((record := queue.home / "member.json").exists)
+        sample.write_text(record.read_text().replace(str(queue.home), "/mnt/queue"))
+
+
 if __name__ == "__main__":
     release = Path(__file__).with_name(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch, closing(Network(Path(scratch))) as made:
         make_gateways(made, release / "gateways")
         make_calibration(scratch, release / "calibration.json")
+        make_member(scratch, release / "member.json")

@@ -1,4 +1,4 @@
-"""What each release's gateways learned, and its calibration of `predict`, are still used whole."""
+"""What each release's gateways, `predict` and members stored is still used whole."""
 
 import json
 import shutil
@@ -12,6 +12,8 @@ from tests.serve.driver import Running
 from tests.serve.replica import Replica
 from tests.standin.nvml import A100
 from wattshed.cli.main import main
+from wattshed.cluster.this_node import this_node
+from wattshed.config.home import Home
 from wattshed.predict.calibration import calibration_path, read_calibration
 from wattshed.serve.gateway.learned import LearnedFile
 
@@ -74,6 +76,16 @@ def test_a_gateway_knows_how_long_a_managed_model_takes_to_start(release, queue,
         model = gateway.replicas.models[0].model
     assert {"start_s": model.start_s, "wake_s": model.wake_s} == then
     assert stored_for(service) == json.loads(text)
+
+
+def test_a_member_knows_its_name_and_its_heads_settings(release, tmp_path):
+    stored = json.loads(
+        shutil.copyfile(release / "member.json", tmp_path / "member.json").read_text()
+    )
+    node = this_node(Home(str(tmp_path)))
+    own = node.settings.of_node(node.name)
+    assert (node.name, own.budget_w, node.settings.power.max_slowdown) == ("birch", 900, "5%")
+    assert json.loads(msgspec.json.encode(node)) == stored
 
 
 @pytest.fixture
