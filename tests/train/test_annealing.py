@@ -1,6 +1,8 @@
 """A Python value that changes in the middle of a run is trained with, whatever the engine."""
 
 import os
+from dataclasses import make_dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -41,6 +43,13 @@ def in_a_dict():
     return lambda model, batch: sum(config.weights.values()) * loss(model, batch), put
 
 
+def in_a_slot():
+    config = make_dataclass("Config", ["weight"], slots=True)(1.0)
+    return lambda model, batch: config.weight * loss(model, batch), partial(
+        setattr, config, "weight"
+    )
+
+
 class Weighted(nn.Module):
     @property
     def weight(self):
@@ -73,7 +82,7 @@ def annealed(place, engine, values):
     return each
 
 
-@pytest.mark.parametrize("place", [in_a_cell, in_a_global, in_a_dict, in_the_loss])
+@pytest.mark.parametrize("place", [in_a_cell, in_a_global, in_a_dict, in_a_slot, in_the_loss])
 def test_graphs_are_captured_again_with_a_new_weight(place, cuda):
     graphs, loop = (annealed(place, name, [1.0, 1.0, 0.5, 0.5]) for name in ("graphs", "loop"))
     assert graphs.engine == "graphs", said(graphs)

@@ -7,13 +7,13 @@ number that reaches a kernel, but costs a forward pass.
 import inspect
 import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from numbers import Number
 from operator import call, is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -95,11 +95,16 @@ class Values:
             self._visit_attributes(vars(value))
             self._ahead += [(label, base) for base in value.__bases__]
         else:
-            self._visit_items(label, value)
-            with suppress(AttributeError):
-                self._visit_attributes(object.__getattribute__(value, "__dict__"))
-            if type(value).__module__ not in ("builtins", "collections"):
-                self._ahead.append((label, type(value)))
+            self._visit_object(label, value)
+
+    def _visit_object(self, label: str, value: object) -> None:
+        self._visit_items(label, value)
+        with suppress(AttributeError):
+            self._visit_attributes(object.__getattribute__(value, "__dict__"))
+        if hasattr(type(value), "__slots__"):
+            self._visit_attributes(_Slots(value))
+        if type(value).__module__ not in ("builtins", "collections"):
+            self._ahead.append((label, type(value)))
 
     def _visit_tensor(self, label: str, tensor: Tensor) -> None:
         if _is_taken_by_value(tensor, self._device):
@@ -139,6 +144,23 @@ class Values:
             ("a default", function.__kwdefaults__),
         ]
         self._visit_attributes(vars(function))
+
+
+class _Slots:
+    """The attributes that an object keeps outside its `__dict__`, read as that is."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __iter__(self) -> Iterator[str]:
+        for kind in type(self._owner).__mro__:
+            yield from (n for n, each in vars(kind).items() if type(each) is MemberDescriptorType)
+
+    def get(self, name: str) -> object:
+        try:
+            return object.__getattribute__(self._owner, name)
+        except AttributeError:  # Not assigned yet.
+            return None
 
 
 def _is_taken_by_value(leaf: object, device: torch.device) -> bool:
