@@ -10,7 +10,7 @@ from tests.builders import Bench, node
 from wattshed.control import events
 from wattshed.control.instructions import Forget, RunHook, Save, Start, Stop, Wake
 from wattshed.control.machine import Control
-from wattshed.model.jobs.attempt import AttemptKey, Outcome
+from wattshed.model.jobs.attempt import AttemptKey, Outcome, Usage
 from wattshed.model.plan import Choice, Plan, Slot
 from wattshed.model.profile import Curve, Point, Profile
 
@@ -114,6 +114,16 @@ def test_a_job_that_others_wait_for_inherits_their_deadline():
     bench.submit(after=(needed.id,), deadline_s=5000)
     bench.exit(running)
     assert bench.running() == [needed.id]
+
+
+def test_an_inherited_deadline_moves_once_the_waiting_jobs_run_is_known():
+    bench = Bench(node("A", "A"))
+    needed, twin = bench.submit(), bench.submit(("evaluate",))
+    bench.submit(("evaluate",), after=(needed.id,), deadline_s=50_000)
+    assert bench.state.demands.of(needed).deadline_s == 50_000
+    bench.now_s += 600
+    bench.exit(twin, usage=Usage(cpu_s=600))
+    assert bench.state.demands.of(needed).deadline_s == pytest.approx(49_400, abs=60)
 
 
 def test_thousands_of_waiting_jobs_do_not_hide_one_that_could_start():

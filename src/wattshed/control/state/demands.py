@@ -78,8 +78,8 @@ class Demands:
         jobs = self._jobs
         if not jobs.blocked_with_deadline:
             return {}
-        if self._implied_from != jobs.relinked:
-            self._implied_from, self._implied_s = jobs.relinked, (implied := dict[int, float]())
+        if self._implied_from != (inputs := (jobs.relinked, self._estimator.revision)):
+            self._implied_from, self._implied_s = inputs, (implied := dict[int, float]())
             for id in reversed(list(jobs.blocked_in_order())):
                 demand = self._make(jobs[id], implied.get(id))
                 if demand.deadline_s is not None:
