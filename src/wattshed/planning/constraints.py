@@ -41,8 +41,7 @@ class WaitLimit:
             return replace(slot, why=_TOO_LONG_A_WAIT) if (slot := cheapest(now)) else planned
         self.promises_s[demand.job] = promise_s
         # If the job ahead overruns, look again while this one can still keep its promise.
-        latest_s = max(promise_s - (end_s - start_s), start_s)
-        self.review_at_s.append(max(latest_s, now_s + tuning.SOONEST_REVIEW * run_s) + INSTANT_S)
+        self.review_at_s.append(max(promise_s - (end_s - start_s), start_s) + INSTANT_S)
         return replace(planned, why=_FOR_BETTER) if isinstance(planned, Booking) else planned
 
     def foresee(self, demand: Demand, planned: Booking) -> Booking:

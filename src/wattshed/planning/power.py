@@ -15,12 +15,17 @@ from wattshed.planning.objective import Objective, energy_rate
 def pressure_of(snapshot: Snapshot, later: Sequence[Slot | Choice]) -> dict[str, float]:
     """Where hurrying the running jobs could save the deadline of one that waits behind them."""
     deadlines_s = {demand.job: demand.due_s for demand in snapshot.waiting}
+    pool_of = snapshot.cluster.pool_of
+    slowed_by: dict[Site, float] = defaultdict(float)
+    for holding in snapshot.running:
+        if holding.allowance_s is not None and (pool := pool_of.get(holding.devices[0])):
+            slowed_by[pool] = max(slowed_by[pool], holding.demand.max_slowdown)
     by_pool: dict[Site, float] = defaultdict(float)
     for each in later:
         device = each.device if isinstance(each, Choice) else each.devices[0]
-        if pool := snapshot.cluster.pool_of.get(device):
+        if pool := pool_of.get(device):
             late_s = or_never(each.end_s) - deadlines_s[each.job]
-            if 0 < late_s < tuning.MOST_GAINED * (or_never(each.start_s) - snapshot.now_s):
+            if 0 < late_s < slowed_by[pool] * (or_never(each.start_s) - snapshot.now_s):
                 by_pool[pool] += tuning.LATENESS / len(pool.devices)
     return {device: pressure for pool, pressure in by_pool.items() for device in pool.devices}
 

@@ -41,9 +41,6 @@ GPUS_WORTH_A_WAIT = 2
 GUESS_SKEW = 3.2
 # Policy: a job that shows no end is slowed only while it has this chance of its deadline.
 SAFE_CHANCE = 0.5
-# A job that passes up a free device is looked at again no sooner than this share of its run,
-# which bounds the plans made while another overruns. Off, on Hydra's cases with noise: no change.
-SOONEST_REVIEW = 0.02
 
 # ---- The search
 
@@ -74,9 +71,6 @@ REVIEWED = 32
 # A setting stays unless another is cheaper by this share, so that noise does not flip it.
 # Off, on quiet with noise: no change, but no benchmark counts the writes to a card.
 WORTH_CHANGING = 0.002
-# The share of a wait that raising the settings of the jobs ahead could save: the default slowdown.
-# Off, on busy: no change beyond chance, since few jobs miss by so little.
-MOST_GAINED = 0.1
 # Slowdown that a job has saved up is spread over its rest, plus this many of its doubts.
 # Off, on quiet with noise: 4 jobs are too slow, where none was.
 SAVED_TIME_SIGMAS = 2.0
