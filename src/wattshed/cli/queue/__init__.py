@@ -2,5 +2,5 @@
 
 `submit` queues work, `change` alters it, `watch` looks at it, `results` reads its output, `live`
 has `top` and `web`, and `admin` looks after the queue.
-`cluster`, `daemon`, `report` and `slurm` are one command each.
+`cluster`, `daemon`, `report`, `reserve` and `slurm` are one command each.
 """

@@ -2,5 +2,5 @@
 
 `base` has the interface and the loop, which is the reference. `vectorised` (with its `kernels`) and
 `graphs` are faster on some models and wrong on others, so `choice` admits one only after `matching`
-has compared it with the loop.
+has compared it with the loop. `frozen` notices a Python value that a graph would not see change.
 """
