@@ -7,6 +7,7 @@ import pytest
 
 from tests.builders import Bench, job, node, workload
 from wattshed.control.snapshots import take_snapshot
+from wattshed.model.profile import Curve, Point, Profile
 from wattshed.planning.ends import chance_by, end_range_s
 from wattshed.planning.forecast import forecast
 from wattshed.simulation.engine import simulate
@@ -69,6 +70,13 @@ def test_a_job_is_not_kept_back_for_urgent_ones_when_every_gpu_is_free():
     assert after_urgent_jobs().submit(gpus=4, expect_s=5 * 86400).state == "running"
 
 
+def test_a_person_at_a_terminal_is_not_kept_back_for_urgent_jobs():
+    bench = after_urgent_jobs()
+    states = [bench.submit(expect_s=10_000).state for _ in range(4)]
+    assert states[-1] == "queued"
+    assert bench.submit(expect_s=10_000, interactive=True).state == "running"
+
+
 def test_a_job_is_kept_back_only_until_the_urgent_ones_are_forgotten():
     bench = after_urgent_jobs()
     bench.submit(expect_s=30 * 86400)
@@ -121,6 +129,13 @@ def test_behind_a_guess_a_range_leaves_time_for_the_jobs_own_run():
     bench = Bench(node("A"))
     bench.submit()
     assert told(bench, bench.submit(expect_s=600)).end_range_s[0] > bench.now_s + 300
+
+
+def test_behind_a_job_that_is_long_past_an_exact_profile_no_start_is_promised_at_once():
+    bench = Bench(node("A"))
+    bench.submit(profile=Profile({"A": Curve((Point(1.0),), sigma=0.0)}, 100))
+    bench.now_s += 36_000
+    assert told(bench, bench.submit(expect_s=600)).start_s > bench.now_s + 3600
 
 
 def test_a_range_allows_for_arrivals_only_where_jobs_have_been_arriving():

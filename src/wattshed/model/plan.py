@@ -47,6 +47,8 @@ class Demand(Struct, frozen=True):
     # Once it runs it could be suspended, on a card that allows that.
     suspendable: bool = False
     preemptions: int = 0
+    # Somebody is at a terminal, waiting for it.
+    interactive: bool = False
     # A guess is planned as this many times its median, since it errs most on the long side.
     skew: float = 1.0
 

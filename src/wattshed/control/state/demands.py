@@ -109,6 +109,7 @@ class Demands:
             service=spec.service,
             suspendable=self.may_suspend(job),
             preemptions=sum(each.stopping == "preempt" for each in job.attempts),
+            interactive=spec.interactive,
             skew=tuning.GUESS_SKEW
             if profile and profile.basis == "guess" and job.is_waiting
             else 1.0,

@@ -37,7 +37,8 @@ class Reserve:
 
     def held_until_s(self, demand: Demand, slot: Booking) -> float | None:
         """If starting `slot` would take the reserve, the latest time to keep the job back."""
-        is_exempt = demand.profile is None or not demand.needs.gpus or demand.priority > 0
+        is_pressing = demand.priority > 0 or demand.interactive
+        is_exempt = is_pressing or demand.profile is None or not demand.needs.gpus
         card = self._timetable.cluster.devices[slot.devices[0]]
         if is_exempt or not self.is_kept or (demand.suspendable and not card.suspend_fault):
             return None

@@ -81,7 +81,7 @@ class Suspension:
         until_s = demand.submitted_at_s + tuning.WIDE_DELAY_RUNS * run_s
         is_owed = demand.priority > 0 or demand.goal == "time" or self._fair.is_owed(demand)
         is_wide = self.is_open and self._expects_urgent_work and demand.needs.gpus > 1
-        is_owed = is_owed or demand.job in self._made_room_for
+        is_owed = is_owed or demand.interactive or demand.job in self._made_room_for
         if waits := is_wide and until_s > self._now_s and not is_owed:
             self.review_at_s.append(until_s)
         return waits
