@@ -64,12 +64,10 @@ def best_setting(
     doubt_s = tuning.SAVED_TIME_SIGMAS * curve.sigma * whole_s if saved_s > 0 else 0.0
     slowdown = demand.max_slowdown + saved_s / (rest_s + doubt_s)
     hurry = pressure.get(device.id, 0.0) * demand.needs.device_count
-    changing = Objective.alone(demand, now_s)
-    staying = changing._replace(weight=1 - tuning.WORTH_CHANGING)
+    objective = Objective.alone(demand, now_s)
 
     def cost(point: Point) -> float:
         run_s, rate = work / point.speed, hurry + energy_rate(demand, point, device)
-        objective = staying if point is present else changing
         return objective.total(0.0, run_s, (curve.sigma * run_s) ** 2, rate)
 
     return curve.setting_of(min(curve.usable_points(device, max(slowdown, 0.0)), key=cost))

@@ -28,8 +28,8 @@ STARVED_AFTER_RUNS = 100.0
 YIELDS_FOR_S = 86400.0
 # Policy: jobs that history expects to be shorter keep the order in which they came.
 BRIEF_S = 60.0
-# A running job has at least this share of its time overdue left, or one with an exact profile
-# would always be about to end. Off, on Hydra's cases with noise: no change beyond chance.
+# Policy: a running job has at least this share of its time overdue left. Otherwise one with an
+# exact profile would always be about to end, and those behind it would be told so for ever.
 OVERDUE_LEFT = 0.3
 # Policy: a service, or a job that hangs, is taken to hold its devices for this long yet.
 ENDLESS_S = 365 * 86400.0
@@ -68,9 +68,6 @@ LARGE_CLUSTER, GATHERED_SHARE, MOST_GATHERED_S = 100, 0.03, 120.0
 
 # How many a plan reviews, which bounds its cost.
 REVIEWED = 32
-# A setting stays unless another is cheaper by this share, so that noise does not flip it.
-# Off, on quiet with noise: no change, but no benchmark counts the writes to a card.
-WORTH_CHANGING = 0.002
 # Slowdown that a job has saved up is spread over its rest, plus this many of its doubts.
 # Off, on quiet with noise: 4 jobs are too slow, where none was.
 SAVED_TIME_SIGMAS = 2.0
