@@ -34,6 +34,7 @@ LEARNERS: dict[str, dict[str, Any]] = {
     "wattshed": {"learn": True, "forecasts": True},
     "edf": {"learn": True, "policy": "edf", "power_control": False},
 }
+UNSEEN = (*range(4), *range(300, 320))  # Draws 6 to 107, and from 1000, were used in tuning.
 ORDINARY = 12  # The table's other cases are overloaded.
 
 
@@ -133,7 +134,7 @@ def learn() -> None:
     print_against_fifo({"lab-busy, learning": lab_files("busy")}, variants)
 
 
-def drawn(folder: str, count: int, numbers: range, habits: str = "") -> list[Path]:
+def drawn(folder: str, count: int, numbers: Sequence[int], habits: str = "") -> list[Path]:
     """Samples of `count` of the campus's jobs, on the lab's GPUs. `habits`: "plain" or "office"."""
     jobs = json.loads(shared_path("workloads", "campus.json").read_text())["jobs"]
     base = json.loads(lab_files("busy")[0].read_text())
@@ -179,13 +180,13 @@ def plain() -> None:
 def headline() -> None:
     """No number of the planner was chosen on these."""
     with tempfile.TemporaryDirectory() as folder:
-        print_against_fifo({"4 plain draws": drawn(folder, 600, range(4), "plain")}, LEARNERS)
+        print_against_fifo({"24 plain draws": drawn(folder, 600, UNSEEN, "plain")}, LEARNERS)
 
 
 def office() -> None:
-    """The first two of those, with deadlines that say nothing of a job's run."""
+    """The first eight of those, with deadlines that say nothing of a job's run."""
     with tempfile.TemporaryDirectory() as folder:
-        print_against_fifo({"2 office draws": drawn(folder, 600, range(2), "office")}, LEARNERS)
+        print_against_fifo({"8 office draws": drawn(folder, 600, UNSEEN[:8], "office")}, LEARNERS)
 
 
 def suspendable_draws(folder: str, numbers: range) -> list[Path]:
