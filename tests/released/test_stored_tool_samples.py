@@ -14,6 +14,7 @@ from tests.standin.nvml import A100
 from wattshed.cli.main import main
 from wattshed.cluster.this_node import this_node
 from wattshed.config.home import Home
+from wattshed.model.errors import WattshedError
 from wattshed.predict.calibration import calibration_path, read_calibration
 from wattshed.serve.gateway.learned import LearnedFile
 
@@ -86,6 +87,12 @@ def test_a_member_knows_its_name_and_its_heads_settings(release, tmp_path):
     own = node.settings.of_node(node.name)
     assert (node.name, own.budget_w, node.settings.power.max_slowdown) == ("birch", 900, "5%")
     assert json.loads(msgspec.json.encode(node)) == stored
+
+
+def test_a_newer_record_of_a_member_is_refused(tmp_path):
+    (tmp_path / "member.json").write_text('{"version": 2, "names": ["birch"]}')
+    with pytest.raises(WattshedError, match=r"member\.json comes from a newer wattshed"):
+        this_node(Home(str(tmp_path)))
 
 
 @pytest.fixture

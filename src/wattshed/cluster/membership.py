@@ -58,12 +58,16 @@ def member_record(home: Home) -> str:
     return os.path.join(home.path, "member.json")
 
 
+def refuse_newer(path: str, data: bytes, version: int) -> None:
+    if msgspec.json.decode(data, type=_Header).version > version:
+        raise WattshedError(f"{path} comes from a newer wattshed. Upgrade to read it.")
+
+
 def read_membership(home: Home) -> Membership | None:
     try:
         with open(_path(home), "rb") as file:
             data = file.read()
-        if msgspec.json.decode(data, type=_Header).version > VERSION:
-            raise WattshedError(f"{_path(home)} comes from a newer wattshed. Upgrade to read it.")
+        refuse_newer(_path(home), data, VERSION)
         return msgspec.json.decode(data, type=Membership)
     except FileNotFoundError:
         return None

@@ -7,12 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from wattshed.client.connection import Connection
-from wattshed.cluster.membership import member_record
+from wattshed.cluster.membership import member_record, refuse_newer
 from wattshed.config.home import Home
 from wattshed.config.settings import Settings, read_settings
 from wattshed.host.files import read_or_empty, write_atomically
 from wattshed.model.errors import WattshedError
 from wattshed.store.lookups import stored_node_name
+
+_VERSION = 1
 
 
 class ThisNode(Struct, frozen=True):
@@ -20,13 +22,15 @@ class ThisNode(Struct, frozen=True):
     # Where its agent keeps its files.
     folder: str
     settings: Settings
-    version: int = 1
+    version: int = _VERSION
 
 
 def this_node(home: Home) -> ThisNode:
     """On a member, with the settings that its head last sent."""
+    data = read_or_empty(path := member_record(home))
     with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(read_or_empty(member_record(home)), type=ThisNode)
+        refuse_newer(path, data, _VERSION)
+        return msgspec.json.decode(data, type=ThisNode)
     try:  # A daemon that we started might give the GPUs to waiting jobs.
         name = Connection(home).ask("status", start=False)["node"]
     except (WattshedError, OSError):
