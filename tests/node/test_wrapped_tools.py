@@ -115,3 +115,12 @@ def test_conda_run_does_not_hold_back_a_jobs_output(queue):
     (queue.work / "conda").chmod(0o755)
     queue.finish(job := queue.client.submit(["./conda", "run", "true"]))
     assert queue.client.logs(job).strip() == "run --no-capture-output true"
+
+
+def test_a_conda_that_is_a_link_to_micromamba_gets_no_option_of_condas(queue, monkeypatch):
+    write(queue.work, {"micromamba": '#!/bin/sh\necho "$@"'})
+    (queue.work / "micromamba").chmod(0o755)
+    (queue.work / "conda").symlink_to("micromamba")
+    monkeypatch.setenv("PATH", str(queue.work), prepend=":")
+    queue.finish(job := queue.client.submit(["conda", "run", "true"]))
+    assert queue.client.logs(job).strip() == "run true"

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import socket
 import subprocess
 import termios
@@ -61,7 +62,7 @@ def start_command(
 ) -> subprocess.Popen[bytes]:
     """Start it in a session of its own. Only an interactive job gets a controlling terminal."""
     command = [unpack(word) for word in order.command]
-    if [os.path.basename(word) for word in command[:2]] == [b"conda", b"run"]:
+    if _is_conda_run(command, environment, user):
         # Otherwise it prints nothing until the end, and nothing at all if the job is stopped.
         command.insert(2, b"--no-capture-output")
     if order.host:
@@ -93,6 +94,18 @@ def start_command(
             start_new_session=True,
             preexec_fn=prepare if enter or user or takes_terminal else None,
         )
+
+
+def _is_conda_run(
+    command: list[bytes], environment: dict[bytes, bytes], user: Identity | None
+) -> bool:
+    """Some link that name to mamba or micromamba, which fail on conda's options."""
+    if os.path.basename(command[0]) != b"conda" or command[1:2] != [b"run"]:
+        return False
+    path = os.fsdecode(environment.get(b"PATH", b""))
+    with acting_as(user):
+        found = shutil.which(command[0], path=path) or command[0]
+        return b"mamba" not in os.path.basename(os.path.realpath(found))
 
 
 @contextmanager
