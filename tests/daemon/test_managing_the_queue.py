@@ -133,7 +133,8 @@ def test_a_dry_run_shows_the_commands_and_queues_nothing(queue):
 def test_a_container_that_the_queue_cannot_end_gets_a_warning(queue):
     result = queue.run("submit", "--dry-run", "sh", "-c", "sudo docker run --rm image")
     assert "escapes cancel and GPU assignment" in result.stderr
-    assert "escapes" not in queue.run("submit", "--dry-run", "sh", "-c", "docker run image").stderr
+    plain = "cd ./docker && docker run image"
+    assert "escapes" not in queue.run("submit", "--dry-run", "sh", "-c", plain).stderr
 
 
 def test_pruning_deletes_logs_and_secrets_but_keeps_energy_and_never_reuses_an_id(

@@ -42,6 +42,7 @@ def test_a_container_ends_with_its_job_and_no_other_does(queue, containers, how)
     script = f'echo $PPID > supervisor; DOCKER_HOST= docker -H "$DOCKER_HOST" run --rm {DEAF}'
     job = queue.sh(script, grace="1h" if how == "force" else "0.2s", time_limit="1h")
     queue.read("up")
+    eventually(lambda: len(containers) == 2)  # It may be up before the stand-in has listed it.
     others, own = containers
     if how == "lost":
         os.kill(int(queue.read("supervisor")), signal.SIGKILL)
@@ -74,7 +75,7 @@ def test_a_detached_container_has_the_grace_period_to_save_its_work(queue, conta
 def wrapped(folder, line, **variables):
     """The words that reach Docker, without the label."""
     environment = {
-        "PATH": install(folder, "printf '%s\\n' \"$@\"") + ":/usr/bin:/bin",
+        "PATH": f"{folder}:" + install(folder, "printf '%s\\n' \"$@\"") + ":/usr/bin:/bin",
         "WATTSHED_PROGRESS_FILE": str(folder / "progress"),
         "WATTSHED_GPUS": "A,B",
         "WATTSHED_GPU_COUNT": "2",
@@ -93,6 +94,7 @@ OWN = "run --env NVIDIA_VISIBLE_DEVICES=A,B"
         ("-c x container run --gpus=1 image", f'-c x {OWN} --gpus "device=A" image'),
         ("run --gpus all,driver=x image", f'{OWN} --gpus "device=A,B",driver=x image'),
         ("run -itw /a image train --gpus 2 -d", f"{OWN} -itw /a image train --gpus 2 -d"),
+        ("create -itPp 80 --gpus 1 x", f'create{OWN[3:]} -itPp 80 --gpus "device=A" x'),
         ("run -e NVIDIA_VISIBLE_DEVICES=all image", f"{OWN} -e NVIDIA_VISIBLE_DEVICES=A,B image"),
         ("run --gpus '\"device=A,B\"' image", f'{OWN} --gpus "device=A,B" image'),
         ("run --gpus all -e CUDA_VISIBLE_DEVICES image", None),
@@ -102,6 +104,17 @@ OWN = "run --env NVIDIA_VISIBLE_DEVICES=A,B"
 )
 def test_a_container_is_given_its_jobs_gpus(tmp_path, line, words):
     assert wrapped(tmp_path, line) == (words or line)
+
+
+def test_numbers_that_count_from_0_mean_the_jobs_gpus_in_a_container_too(tmp_path):
+    line = "run --gpus all -e CUDA_VISIBLE_DEVICES image"
+    words = wrapped(tmp_path, line, CUDA_VISIBLE_DEVICES="0,1")
+    assert words == f'{OWN} --gpus "device=A,B" -e CUDA_VISIBLE_DEVICES image'
+
+
+def test_a_folder_named_docker_on_the_path_is_passed_over(tmp_path):
+    (tmp_path / "docker").mkdir()
+    assert wrapped(tmp_path, "ps") == "ps"
 
 
 def test_the_container_of_a_job_with_no_gpu_gets_none(tmp_path):

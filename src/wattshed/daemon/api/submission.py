@@ -37,7 +37,7 @@ MAX_DEPENDENCIES = 1_000_000
 _MIN_FREE_BYTES = 1 << 20
 # Ways to start a container that go past the job's own `docker`.
 _ESCAPING = re.compile(
-    r"(\bsudo (\S+ ){0,3}docker|/docker|\bdocker[ -]compose|\bnerdctl) (\S+ ){0,4}(run|up)\b"
+    r"(\bsudo (\S+ ){0,3}docker|bin/docker|\bdocker[ -]compose|\bnerdctl) (\S+ ){0,4}(run|up)\b"
 )
 
 
