@@ -65,6 +65,15 @@ def test_plan_and_explain_show_the_schedule_and_the_alternatives(nvml, queue):
     assert queue.json("explain", 1)["why"]
 
 
+def test_explain_offers_no_earlier_start_to_a_job_that_waits_for_another(queue):
+    queue.configure("", slots=2)
+    submit(queue, "--expect", "1h")
+    submit(queue, "--expect", "5m", "--after", 1)
+    explained = queue.json("explain", 2)
+    assert not explained["in_the_way"]
+    assert all(each["start"] >= explained["slot"]["start"] for each in explained["alternatives"])
+
+
 def test_a_profile_file_places_a_job_on_the_card_that_suits_it(nvml, queue):
     curves = {"A100 PCIe 40GB": Curve((Point(1.0),)), "V100 PCIe 32GB": Curve((Point(3.0),))}
     write_profile(queue.work / "p.json", Profile(curves, 3600, "predicted"))

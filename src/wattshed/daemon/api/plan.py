@@ -65,6 +65,8 @@ async def explain(call: Call, request: requests.Selection) -> Explanation:
     for device in state.cluster.devices.values():
         if obstacle := state.fleet.obstacle(device):
             refused.append(((device.id,), obstacle))
+    # No device would let it start before the jobs that it waits for have ended.
+    is_blocked = job.id in state.jobs.blockers
     return {
         "job": JobViews(call).detail(job),
         "why": own.why if own else job.attempts[-1].why if job.attempts else None,
@@ -73,11 +75,12 @@ async def explain(call: Call, request: requests.Selection) -> Explanation:
         "in_the_way": [
             {"job": id, "why": why}
             for id, why in in_the_way(state, snapshot, replace(demand, needs=needs))
-            if job.wants_devices
+            if job.wants_devices and not is_blocked
         ],
         "alternatives": [
             _slot(state, job, each)
             for each in alternatives(snapshot, forecast, replace(demand, needs=needs))
+            if not (is_blocked and own and or_never(each.start_s) < or_never(own.start_s))
         ],
         "refused": [{**_place(state, ids), "why": why} for ids, why in refused],
     }
