@@ -160,10 +160,8 @@ class Leftovers:
             each.process, each.command = process, command or each.command
             self._alive[key] = each
             if key not in earlier and self._looks and not each.is_helper:
-                each.counts, self._active_at_s = (
-                    (0.0, 0.0, 0, 0),
-                    now_s,
-                )  # Count all that it has used.
+                each.counts = 0.0, 0.0, 0, 0  # Count all that it has used.
+                self._active_at_s = now_s
         by_pid = {each.process.pid: each for each in self._alive.values()}
         for each in self._alive.values():
             if _PAUSE.fullmatch(each.command) and (script := by_pid.get(each.process.parent)):

@@ -80,10 +80,7 @@ def risks(call: Call, request: requests.Request) -> list[RiskView]:
     """Those that can still be saved come first."""
     due = [job for job in call.state.jobs.values() if job.spec.deadline_s is not None]
     due.sort(key=lambda job: job.spec.deadline_s or 0.0)
-    return sorted(
-        filter(None, map(Forecast(call).risk, due)),
-        key=lambda risk: risk["missed"],
-    )
+    return sorted(filter(None, map(Forecast(call).risk, due)), key=lambda risk: risk["missed"])
 
 
 async def wait(
