@@ -92,6 +92,8 @@ OWN = "run --env NVIDIA_VISIBLE_DEVICES=A,B"
     [
         ("run --rm --gpus all -v a:b image", f'{OWN} --rm --gpus "device=A,B" -v a:b image'),
         ("-c x container run --gpus=1 image", f'-c x {OWN} --gpus "device=A" image'),
+        ("run --gpus count=all image", f'{OWN} --gpus "device=A,B" image'),
+        ("run --gpus '\"all\"' image", f'{OWN} --gpus "device=A,B" image'),
         ("run --gpus all,driver=x image", f'{OWN} --gpus "device=A,B",driver=x image'),
         ("run -itw /a image train --gpus 2 -d", f"{OWN} -itw /a image train --gpus 2 -d"),
         ("create -itPp 80 --gpus 1 x", f'create{OWN[3:]} -itPp 80 --gpus "device=A" x'),
