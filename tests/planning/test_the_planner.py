@@ -109,6 +109,13 @@ def test_a_limit_never_costs_a_deadline_and_is_raised_for_one_that_arrives():
     assert (summary.missed, [run.limit_w for run in runs["a"]]) == (0, [175, 200])
 
 
+def test_a_limit_that_was_found_by_probing_is_raised_for_a_deadline_too():
+    urgent = job("b", 1000, arrival_s=2000, deadline_s=11_200, expect_s=1000)
+    load = workload("A", {"p": {"A": CURVE}}, job("a", 10_000, expect_s=10_000), urgent)
+    summary, runs = schedule(load, learn=True)
+    assert summary.missed == 0 and min(run.limit_w for run in runs["a"]) < 200
+
+
 @pytest.mark.parametrize(
     ("wait_s", "goal", "device"),
     [

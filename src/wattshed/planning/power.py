@@ -18,7 +18,7 @@ def pressure_of(snapshot: Snapshot, later: Sequence[Slot | Choice]) -> dict[str,
     pool_of = snapshot.cluster.pool_of
     slowed_by: dict[Site, float] = defaultdict(float)
     for holding in snapshot.running:
-        if holding.allowance_s is not None and (pool := pool_of.get(holding.devices[0])):
+        if pool := pool_of.get(holding.devices[0]):
             slowed_by[pool] = max(slowed_by[pool], holding.demand.max_slowdown)
     by_pool: dict[Site, float] = defaultdict(float)
     for each in later:
