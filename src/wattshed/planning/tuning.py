@@ -123,8 +123,8 @@ RESCUE_MARGIN, RESCUE_SIGMAS = 0.1, 2.0
 MOST_PREEMPTIONS = 5
 
 # ---- Suspension
-# These figures are not from `ablation.py`, which has the rules as "suspend". They are from a
-# simplified simulation of this rule alone, on 32 to 61 draws, at values near the present ones.
+# Figures are on "suspend". Its eight draws cannot tell the smaller rules from chance, so those also
+# have one from a simplified simulation of this rule alone, on 32 to 61 draws.
 
 # Policy: a second of a job's turnaround counts double once it has been here so long.
 DOUBLES_AFTER_S = 4 * 86400.0
@@ -132,21 +132,22 @@ DOUBLES_AFTER_S = 4 * 86400.0
 LEAST_STAY = 5.0
 # Policy: the doubt in a wait, as a share of it. With true profiles it changes nothing.
 WAIT_SIGMA = 0.1
-# A miss costs as much as being this late, whatever the job's length. At 10,000 s: misses +14%.
+# A miss costs as much as being this late, whatever the job's length. Off: misses +95%.
 TURN_MISS_S = 5e5
 # Of `LATENESS`: a job that is late anyway should not take the best card at any cost.
-# Off: energy +1.5%, lateness -33%.
+# Off: energy +1.3%, turnaround +3.3%.
 TURN_LATENESS_SHARE = 0.003
 # The delay to the jobs that are passed counts this many times, so that a small gain moves nobody.
-# Off: suspensions +33%.
+# Off: no change beyond chance. Simplified: suspensions +33%.
 PASSING_COST = 1.5
 # A second on a busy cluster's GPU, for each unit of speed that it has over the slowest.
-# Off: misses +34%, turnaround +5%.
+# Off: no change beyond chance. Simplified: misses +34%, turnaround +5%.
 FAST_CARD_RENT = 1.5
 # And for jobs that cannot be suspended holding all such speed, this far into the newcomer's run.
-# Off: misses +42%.
+# Off: lateness +27%, turnaround +2.8%. Simplified: misses +42%.
 HELD_FAST_RENT, HELD_AT = 15.0, 0.3
-# A job of several GPUs passes up free ones for at most this many of its runs. At 1: misses +14%.
+# A job of several GPUs passes up free ones for at most this many of its runs.
+# Off: misses +20%, energy +1.4%.
 WIDE_DELAY_RUNS = 3.0
 # A plan weighs suspension for the first jobs only, up to this many of their sites in all.
 MOST_SITES_TRIED = 200
