@@ -120,7 +120,7 @@ def test_a_job_that_outlasts_its_estimate_is_stopped_and_not_believed_again(is_n
 
 @pytest.mark.parametrize(
     ("fields", "state"),
-    [({}, "failed"), ({"retries": 1}, "queued"), ({"service": True}, "queued")],
+    [({}, "held"), ({"retries": 1}, "queued"), ({"service": True}, "queued")],
 )
 def test_a_stopped_job_runs_over_its_own_work_only_if_its_owner_allowed_that(fields, state):
     bench = Bench(node("A"))

@@ -33,8 +33,8 @@ def judge(job: Job, attempt: Attempt, outcome: Outcome) -> Verdict:
         attempt.stopping == "reservation" and (lost or outcome.stopped == "preempt")
     )
     if was_in_the_way:
-        state: State = "queued" if _may_run_again(job, attempt, outcome) else "failed"
-        return Verdict(state, "stopped for a reservation")
+        state: State = "queued" if _may_run_again(job, attempt, outcome) else "held"
+        return Verdict("failed" if job.spec.interactive else state, "stopped for a reservation")
     if outcome.stopped == "preempt" or (attempt.stopping == "preempt" and lost):
         return Verdict("queued", "stopped for a deadline, a higher priority or a service")
     if outcome.stopped == "trial" or (attempt.stopping == "trial" and lost):

@@ -220,7 +220,7 @@ def _finish_attempt(state: QueueState, running: Running, event: events.Exited) -
         job.needs = needs_after_overflow(job, attempt, state.cluster)
     verdict = judge(job, attempt, outcome)
     sick_cards.note_ending(state, job, outcome, verdict.uses_retry, event.at_s)
-    if verdict.state != "queued":
+    if verdict.state not in ("queued", "held"):
         end(state, job, verdict.state, verdict.reason, ended_at_s)
         return
     if outcome.stopped in ("preempt", "reservation") and job.spec.restartable and was_present:
@@ -229,7 +229,11 @@ def _finish_attempt(state: QueueState, running: Running, event: events.Exited) -
         job.left = 1.0  # What it had done lay in its processes.
     job.retries_used += verdict.uses_retry
     state.jobs.move(job, "queued", verdict.reason)
-    if verdict.reason:
+    if verdict.state == "held":
+        state.jobs.move(job, "held", verdict.reason)
+        text = f"is held: {verdict.reason}. Release it to run it again from its beginning"
+        notify(state, job, Notice("requeued", text))
+    elif verdict.reason:
         notify(state, job, Notice("requeued", f"is queued again: {verdict.reason}"))
 
 
